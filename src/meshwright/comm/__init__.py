@@ -1,0 +1,1 @@
+"""Starting and joining a job, its transports, and running a route over them."""

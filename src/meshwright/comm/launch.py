@@ -1,0 +1,80 @@
+"""Starting ranks on this host, with torchrun's agent."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import psutil
+import torch.distributed as dist
+
+from meshwright.comm.job import CORES_VARIABLE
+from meshwright.errors import ArgumentError
+
+_LOOPBACK = "127.0.0.1"
+
+
+def rank_environment(count: int) -> dict[str, str]:
+    """Variables that divide this host's cores among `count` ranks, and keep them on loopback."""
+    usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    # Two threads of one core share its arithmetic units, so a rank gets a thread per core.
+    threads = usable * (psutil.cpu_count(logical=False) or usable) // (os.cpu_count() or usable)
+    defaults = {
+        "OMP_NUM_THREADS": str(max(threads // count, 1)),
+        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+    }
+    if "OMP_NUM_THREADS" not in os.environ:
+        defaults[CORES_VARIABLE] = str(threads // count)
+    return {name: os.environ.get(name, value) for name, value in defaults.items()}
+
+
+def loopback_store() -> dist.TCPStore:
+    """Where the ranks meet. Left to itself, a store would listen on every interface."""
+    listener = socket.create_server((_LOOPBACK, 0))
+    port = listener.getsockname()[1]
+    return dist.TCPStore(_LOOPBACK, port, is_master=True, master_listen_fd=listener.detach())
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+def launch(count: int, arguments: Sequence[str]) -> dict[int, int]:
+    """Run Python with `arguments` on `count` ranks. Returns the exit codes of those that failed."""
+    from torch.distributed.elastic.agent.server.api import WorkerSpec
+    from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+    from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStoreInfo
+    from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
+
+    if count < 1:
+        raise ArgumentError(f"The number of ranks must be at least 1, but is {count}.")
+    store = loopback_store()
+
+    class Loopback(StaticTCPRendezvous):
+        def next_rendezvous(self) -> RendezvousInfo:
+            address = RendezvousStoreInfo(_LOOPBACK, store.port)
+            return RendezvousInfo(dist.PrefixStore(self.run_id, store), 0, 1, address)
+
+    spec = WorkerSpec(
+        role="meshwright",
+        local_world_size=count,
+        entrypoint=sys.executable,
+        args=("-u", *arguments),
+        rdzv_handler=Loopback(_LOOPBACK, store.port, 0, 1, uuid.uuid4().hex, timeout=600),
+        max_restarts=0,
+    )
+    with _environment(rank_environment(count)):
+        result = LocalElasticAgent(spec, DefaultLogsSpecs(log_dir=os.devnull)).run()
+    return {rank: failure.exitcode for rank, failure in result.failures.items()}

@@ -1,0 +1,256 @@
+"""The interface between ranks. A transport has one primitive: ranks exchange tensors in pairs.
+
+Every message starts with a header that says what the sender thinks the call is. So ranks that
+disagree get an error, and a rank that fails can tell the others in place of its next message.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import xxhash
+from torch import Tensor
+
+from meshwright import errors
+from meshwright.errors import CommunicationError, MeshwrightError, RankError
+from meshwright.structure import fill, flatten
+
+HEADER_BYTES = 1024
+_FAILED = b"!"
+_SHORT_OBJECT = 512
+_SMALL_REDUCTION = 1 << 16
+
+COMBINE: dict[str, Callable[..., Tensor]] = {
+    "sum": torch.add,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
+
+Parcels = Mapping[int, Sequence[Tensor]]
+Wait = Callable[[], None]
+Item = TypeVar("Item")
+
+
+class Fold(NamedTuple):
+    """Receive by reducing: each target becomes its start combined with every peer's tensor."""
+
+    reduction: str
+    starts: Sequence[Tensor]
+
+
+def fingerprint(description: str) -> bytes:
+    """A header for a call. A long description is cut, and ends in a hash of the whole."""
+    text = description.encode()
+    return (
+        text if len(text) <= 200 else text[:180] + b"... " + xxhash.xxh3_64_hexdigest(text).encode()
+    )
+
+
+def done() -> None:
+    """The wait of an exchange that is already over."""
+
+
+class Transport(ABC):
+    name: str
+    shares_memory = False
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+        self.received_bytes = 0
+        self.peers = [peer for peer in range(size) if peer != rank]
+        self._stale: set[int] = set()  # were told of a failure, and have not yet answered
+        self._announced: BaseException | None = None
+        self._depth = 0
+
+    @abstractmethod
+    def _post(self, peer: int, header: bytes) -> None:
+        """Send a header without waiting."""
+
+    @abstractmethod
+    def _fetch(self, peer: int) -> bytes:
+        """Wait for the peer's next header."""
+
+    @abstractmethod
+    def _exchange(
+        self, header: bytes, peers: list[int], sends: Parcels, receives: Parcels, fold: Fold | None
+    ) -> Wait: ...
+
+    def share(self, size: int) -> Tensor:
+        """`size` bytes that every rank maps, if `shares_memory`. All ranks call it."""
+        raise CommunicationError(f"The {self.name} transport has no shared memory.")
+
+    def exchange(
+        self, header: bytes, sends: Parcels, receives: Parcels, fold: Fold | None = None
+    ) -> Wait:
+        """Start to send tensors to peers and to fill others from them; the result waits for that.
+
+        Tensors may have any strides, but both sides must list the same shapes in the same order.
+        """
+        peers = sorted({*sends, *receives})
+        if not peers:
+            return done
+        if self._stale:
+            self._drain(peers)
+        for tensors in receives.values():
+            for tensor in tensors:
+                self.received_bytes += tensor.nbytes
+        return self._exchange(header, peers, sends, receives, fold)
+
+    def all_reduce(
+        self, header: bytes, tensors: Sequence[Tensor], ranks: Sequence[int], reduction: str
+    ) -> tuple[list[Tensor], Wait]:
+        """New tensors, reduced over `ranks` in an order that gives them all the same bits."""
+        peers = [peer for peer in ranks if peer != self.rank]
+        given = [tensor.contiguous() for tensor in tensors]
+        if not peers:
+            return [tensor.clone() for tensor in given], done
+        results = [torch.empty_like(tensor) for tensor in given]
+        if len(peers) == 1:  # two terms commute
+            fold = Fold(reduction, given)
+            return results, self.exchange(header, {peers[0]: given}, {peers[0]: results}, fold)
+        if sum(tensor.nbytes for tensor in given) * len(peers) <= _SMALL_REDUCTION:
+            terms = {peer: [torch.empty_like(tensor) for tensor in given] for peer in peers}
+            self.exchange(header, dict.fromkeys(peers, given), terms)()
+            terms[self.rank] = given
+            for index, result in enumerate(results):
+                total = terms[ranks[0]][index]
+                for rank in ranks[1:]:
+                    total = COMBINE[reduction](total, terms[rank][index], out=result)
+            return results, done
+        # Each rank reduces one slice, and then hands it round.
+        inputs, outputs = _slices(given, ranks), _slices(results, ranks)
+        mine = dict.fromkeys(peers, outputs.pop(self.rank))
+        fold = Fold(reduction, inputs.pop(self.rank))
+        self.exchange(header, inputs, mine, fold)()
+        return results, self.exchange(header, mine, outputs)
+
+    def barrier(self, name: str = "barrier") -> None:
+        self.exchange(fingerprint(name), dict.fromkeys(self.peers, ()), {})()
+
+    def gather_objects(
+        self, item: Item, name: str, ranks: Iterable[int] | None = None
+    ) -> list[Item]:
+        """Every rank's `item`, on every rank. It travels by the host, never by the device."""
+        ranks = range(self.size) if ranks is None else list(ranks)
+        peers = [peer for peer in ranks if peer != self.rank]
+        if not peers:
+            return [item]
+        data = pickle.dumps(item)
+        framed = (len(data).to_bytes(8, "little") + data).ljust(_SHORT_OBJECT, b"\0")
+        head, tail = framed[:_SHORT_OBJECT], framed[_SHORT_OBJECT:]
+        heads = self._swap_bytes(name, head, dict.fromkeys(peers, _SHORT_OBJECT))
+        rest = {p: int.from_bytes(heads[p][:8], "little") + 8 - _SHORT_OBJECT for p in peers}
+        tails = self._swap_bytes(
+            name, tail, {p: max(n, 0) for p, n in rest.items() if n > 0 or tail}
+        )
+        return [
+            item if rank == self.rank else pickle.loads(heads[rank][8:] + tails.get(rank, b""))
+            for rank in ranks
+        ]
+
+    def _swap_bytes(self, name: str, data: bytes, expected: dict[int, int]) -> dict[int, bytearray]:
+        buffers = {peer: bytearray(size) for peer, size in expected.items()}
+        sends = dict.fromkeys(expected, _as_tensors(bytearray(data)))
+        receives = {peer: _as_tensors(buffer) for peer, buffer in buffers.items()}
+        self.exchange(fingerprint(name), sends, receives)()
+        return buffers
+
+    def broadcast(self, item: Item, name: str) -> Item:
+        """Rank 0's `item`, on every rank. Its tensors travel as they are, without pickling."""
+        if self.size == 1:
+            return item
+        tensors, template = flatten(item if self.rank == 0 else None)
+        kinds = [(tensor.shape, tensor.dtype, tensor.device.type) for tensor in tensors]
+        template, kinds = self.gather_objects((template, kinds), name)[0]
+        if self.rank != 0:
+            tensors = [torch.empty(shape, dtype=dtype, device=at) for shape, dtype, at in kinds]
+        if tensors:
+            self.broadcast_into(tensors, name)
+        return item if self.rank == 0 else fill(template, tensors)  # type: ignore[no-any-return]
+
+    def broadcast_into(self, tensors: Sequence[Tensor], name: str) -> None:
+        """Overwrite `tensors` with rank 0's."""
+        parcels = dict.fromkeys(
+            self.peers if self.rank == 0 else [0], [t.detach() for t in tensors]
+        )
+        self.exchange(fingerprint(name), *((parcels, {}) if self.rank == 0 else ({}, parcels)))()
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """An error on one rank is raised on all, and the job can go on afterwards.
+
+        All ranks enter the block, and it must end with a call among them all.
+        """
+        self._depth += 1
+        try:
+            yield
+        except Exception as error:
+            if self._depth == 1:
+                with contextlib.suppress(CommunicationError):
+                    if error is not self._announced:
+                        self._announce(error, f"On rank {self.rank}: ")
+                    self._drain(self.peers)
+                self._announced = None
+            raise
+        finally:
+            self._depth -= 1
+
+    def _announce(self, error: Exception, prefix: str = "") -> None:
+        self._announced = error
+        kind = type(error).__name__
+        ours = isinstance(error, MeshwrightError)
+        text = f"{kind} {prefix}{error}" if ours else f"RankError {prefix}{kind}: {error}"
+        for peer in self.peers:
+            if peer not in self._stale:
+                self._stale.add(peer)
+                self._post(peer, (_FAILED + text.encode())[: HEADER_BYTES - 2])
+
+    def _drain(self, peers: Sequence[int]) -> None:
+        """Skip what peers sent before they learned of a failure."""
+        for peer in peers:
+            while peer in self._stale:
+                if self._fetch(peer).startswith(_FAILED):
+                    self._stale.remove(peer)
+
+    def _refuse(self, expected: bytes, wrong: dict[int, bytes]) -> Exception:
+        """The error for headers that are not the expected one. The other ranks are told."""
+        failed = [peer for peer, header in wrong.items() if header.startswith(_FAILED)]
+        if failed:
+            kind, _, message = wrong[failed[0]][1:].decode(errors="replace").partition(" ")
+            error: Exception = getattr(errors, kind, RankError)(message)
+        else:
+            calls = sorted({self.rank: expected, **wrong}.items())
+            lines = [f"  rank {rank}: {call.decode(errors='replace')}" for rank, call in calls]
+            advice = "Every rank must make the same calls, in the same order."
+            error = CommunicationError(
+                "\n".join(["The ranks made different calls:", *lines, advice])
+            )
+        self._announce(error)
+        self._stale.difference_update(failed)
+        return error
+
+    @staticmethod
+    def _gone(peer: int, detail: str) -> CommunicationError:
+        return CommunicationError(
+            f"Rank {peer} {detail} while this rank waited for it.\n"
+            "Look for its error above; if it had none, it made fewer collective calls than this one."
+        )
+
+
+def _slices(tensors: Sequence[Tensor], ranks: Sequence[int]) -> dict[int, list[Tensor]]:
+    pieces = [tensor.view(-1).tensor_split(len(ranks)) for tensor in tensors]
+    return {rank: [piece[index] for piece in pieces] for index, rank in enumerate(ranks)}
+
+
+def _as_tensors(buffer: Any) -> list[Tensor]:
+    return [torch.frombuffer(buffer, dtype=torch.uint8)] if buffer else []
+
+
+def aligned(size: int) -> int:
+    """The next multiple of a cache line, which suits every dtype too."""
+    return -(-size // 64) * 64

@@ -1,0 +1,57 @@
+"""Every error of ours is a `MeshwrightError`, and also the built-in type that fits."""
+
+
+class MeshwrightError(Exception):
+    """The base of all our errors."""
+
+
+class LayoutError(MeshwrightError, ValueError):
+    """A mesh or a placement does not fit the tensor or the job."""
+
+
+class ArgumentError(MeshwrightError, TypeError):
+    """An argument has the wrong type."""
+
+
+class StrategyError(MeshwrightError, ValueError):
+    """A `Strategy` has a bad value, or a pin that cannot be honoured."""
+
+
+class UnknownOptionError(StrategyError, TypeError):
+    """A `Strategy` was given a field that it does not have."""
+
+
+class ModelError(MeshwrightError, ValueError):
+    """The module, loss or optimizer cannot be used as given."""
+
+
+class ModeError(MeshwrightError, ValueError, RuntimeError):
+    """A mode lacks its loss or its optimizer."""
+
+
+class BatchError(MeshwrightError, ValueError, RuntimeError):
+    """A batch does not fit the model, or the ranks disagree on it."""
+
+
+class LoaderError(MeshwrightError, ValueError):
+    """A loader cannot be shared among the ranks."""
+
+
+class CaptureError(MeshwrightError, RuntimeError):
+    """A step cannot be recorded as one fixed graph."""
+
+
+class OperatorError(MeshwrightError, NotImplementedError):
+    """An operation has no meaning on a distributed tensor."""
+
+
+class CommunicationError(MeshwrightError, RuntimeError):
+    """Ranks made different collective calls, or one of them is gone."""
+
+
+class RankError(MeshwrightError, RuntimeError):
+    """Another rank failed. The message holds its error."""
+
+
+class EagerWarning(UserWarning):
+    """The model cannot be captured, so its steps run eagerly."""

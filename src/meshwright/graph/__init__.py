@@ -1,0 +1,1 @@
+"""Capturing forward, loss and backward as one graph, and knowing when that graph still holds."""

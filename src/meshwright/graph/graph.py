@@ -1,0 +1,111 @@
+"""A training step as a list of pure operator calls."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import xxhash
+
+from meshwright.graph.listing import Listing, Statement, Variable, write_function
+from meshwright.layout.layout import Shape
+from meshwright.rules.call import Call
+from meshwright.rules.rule import Rule
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor in the graph, with its global shape."""
+
+    name: str
+    shape: Shape
+    dtype: torch.dtype
+    producer: Node | None = field(default=None, repr=False)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(eq=False)
+class Node:
+    rule: Rule
+    inputs: list[Value]
+    outputs: list[Value | None]
+    scope: str  # the module that made it; for a backward node, the one that made its forward
+    backward: bool
+    draw: int | None = None  # random nodes with the same number give the same values
+
+    @property
+    def call(self) -> Call:
+        return self.rule.call
+
+
+@dataclass(eq=False)
+class Graph:
+    """`state` holds the tensors that the step reads besides its batch: parameters, buffers and
+    constants. `updates` holds the final value of each input that the step writes to.
+    """
+
+    batch: list[Value] = field(default_factory=list)
+    batch_dims: list[int | None] = field(default_factory=list)
+    state: dict[Value, torch.Tensor] = field(default_factory=dict)
+    nodes: list[Node] = field(default_factory=list)
+    results: list[Value] = field(default_factory=list)
+    result_template: Any = None
+    gradients: dict[Value, Value] = field(default_factory=dict)
+    updates: dict[Value, Value] = field(default_factory=dict)
+
+    @property
+    def inputs(self) -> list[Value]:
+        return [*self.batch, *self.state]
+
+    @property
+    def outputs(self) -> list[Value]:
+        return [*self.results, *self.gradients.values(), *self.updates.values()]
+
+    def values(self) -> Iterator[Value]:
+        yield from self.inputs
+        for node in self.nodes:
+            yield from filter(None, node.outputs)
+
+    def prune(self) -> None:
+        """Drop what no output needs. A node without outputs is a check, and stays."""
+        needed, kept = {*self.outputs, *self.updates, *self.gradients}, []
+        for node in reversed(self.nodes):
+            if not any(node.outputs) or not needed.isdisjoint(node.outputs):
+                needed.update(node.inputs)
+                kept.append(node)
+        self.nodes = kept[::-1]
+        self.state = {value: tensor for value, tensor in self.state.items() if value in needed}
+
+    def listing(self) -> Listing:
+        """The step as one process would run it."""
+        names = {
+            value: Variable(value.name, value.shape, value.dtype, str(list(value.shape)))
+            for value in self.values()
+        }
+        statements = [
+            Statement.of(
+                node.call.local(),
+                [names[value] for value in node.inputs],
+                [value and names[value] for value in node.outputs],
+                unpack=not node.call.returns_one,
+                section=section(node),
+            )
+            for node in self.nodes
+        ]
+        inputs, outputs = ([names[v] for v in values] for values in (self.inputs, self.outputs))
+        return write_function(inputs, statements, outputs, frees=False)[0]
+
+    def digest(self) -> int:
+        """Equal for graphs that compute the same from their inputs."""
+        shapes = [(value.shape, value.dtype) for value in self.inputs]
+        return xxhash.xxh3_64_intdigest(f"{shapes}{self.listing()}".encode())
+
+
+def section(node: Node) -> str:
+    return f"{'backward' if node.backward else 'forward'}: {node.scope or 'model'}"

@@ -1,0 +1,152 @@
+"""Every use of a private PyTorch name. Each has a test, so a new release fails in one place."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, TypeVar, cast
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+)
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = ["FakeTensor", "FakeTensorMode", "Operator", "OperatorFamily", "TorchDispatchMode"]
+
+Operator = OpOverload
+OperatorFamily = OpOverloadPacket
+Subclass = TypeVar("Subclass", bound=torch.Tensor)
+
+NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
+
+no_torch_function = torch._C._disabled_torch_function_impl
+
+
+class Parameter(NamedTuple):
+    """One argument in an operator's schema."""
+
+    name: str
+    type: str
+    default: Any
+    keyword_only: bool
+    written: bool
+
+
+@functools.cache
+def parameters(operator: Operator) -> tuple[Parameter, ...]:
+    return tuple(
+        Parameter(
+            argument.name,
+            str(argument.type),
+            argument.default_value,
+            argument.kwarg_only,
+            argument.alias_info is not None and argument.alias_info.is_write,
+        )
+        for argument in operator._schema.arguments
+    )
+
+
+def return_types(operator: Operator) -> tuple[str, ...]:
+    return tuple(str(result.type) for result in operator._schema.returns)
+
+
+def direct(function: Callable[..., Any]) -> Callable[..., Any]:
+    """An operator's C++ entry, without the Python frame in front of it."""
+    return function._op if isinstance(function, Operator) else function
+
+
+@functools.cache
+def is_composite(operator: Operator) -> bool:
+    """Whether PyTorch itself defines the operator by other operators alone."""
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    if not torch._C._dispatch_has_kernel(operator.name()):
+        return False
+    native = ("CPU", "CompositeExplicitAutograd")
+    return has_kernel("CompositeImplicitAutograd") and not any(map(has_kernel, native))
+
+
+def run_composite(operator: Operator, *args: Any, **kwargs: Any) -> Any:
+    return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+@functools.cache
+def core_decompositions() -> Mapping[Operator, Callable[..., Any]]:
+    from torch._decomp import _core_aten_decompositions_post_autograd
+
+    return cast(Mapping[Operator, Callable[..., Any]], _core_aten_decompositions_post_autograd())
+
+
+def hollow_tensor(
+    cls: type[Subclass],
+    shape: Sequence[int],
+    strides: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    offset: int = 0,
+) -> Subclass:
+    """An instance of a tensor subclass that has sizes, but no storage."""
+    return torch.Tensor._make_wrapper_subclass(  # type: ignore[return-value]
+        cls, shape, strides, offset, None, dtype, torch.strided, device
+    )
+
+
+def set_sizes(tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int], at: int) -> None:
+    """Change the sizes of a hollow tensor, as `t_` or `squeeze_` must."""
+    with torch._C._DisableTorchDispatch():
+        torch.Tensor.as_strided_(tensor, shape, strides, at)
+
+
+def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Give `tensor` the class and contents of `other`. It keeps its identity, attributes and hooks.
+
+    `torch.utils.swap_tensors` would refuse a parameter that an earlier forward still refers to.
+    """
+    hooks, late_hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    is_parameter = isinstance(tensor, torch.nn.Parameter)
+    tensor.__class__, other.__class__ = type(other), type(tensor)
+    tensor.__dict__, other.__dict__ = {**vars(tensor), **vars(other)}, vars(tensor)
+    torch._C._swap_tensor_impl(tensor, other)
+    tensor._is_param = is_parameter  # type: ignore[attr-defined]
+    if hooks is not None:
+        tensor._backward_hooks = hooks
+    if late_hooks is not None:
+        tensor._post_accumulate_grad_hooks = late_hooks
+
+
+def gradient_hooks(tensor: torch.Tensor) -> Sequence[Callable[..., Any]]:
+    early, late = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return [*(early or {}).values(), *(late or {}).values()] if early or late else ()
+
+
+def autograd_position() -> tuple[bool, int]:
+    """Whether backward is running, and the number of the autograd node being run or last made."""
+    node = torch._C._current_autograd_node()
+    if node is None:
+        return False, torch._C._autograd._get_sequence_nr() - 1
+    return True, node._sequence_nr()
+
+
+def outside_modes() -> AbstractContextManager[Any]:
+    """Run real operators from within a trace."""
+    return _disable_current_modes()
+
+
+def without_autograd() -> AbstractContextManager[Any]:
+    """Like `no_grad`, but it also skips version counters and the tracking of views."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
+def onednn_linear(
+    rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+) -> torch.Tensor:
+    """`rows @ weight.T + bias`, by oneDNN."""
+    result: torch.Tensor = torch.ops.mkldnn._linear_pointwise.default(
+        rows, weight, bias, "none", [], ""
+    )
+    return result

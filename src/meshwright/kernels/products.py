@@ -1,0 +1,152 @@
+"""Matrix products on the CPU, by whichever kernel is fastest on this machine.
+
+The libraries within PyTorch differ by a factor of two, and which one wins depends on the processor
+and on the shape. The ranks share one table of measurements, so they all compute the same bits.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from meshwright import cache, internals, randomness
+from meshwright.comm import job
+from meshwright.rules.call import Local
+from meshwright.rules.rule import aten
+
+Kernel = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+_SMALL_FLOPS = 2e6  # below this, a call's overhead outweighs any gain
+_LARGE_FLOPS = 3e9  # above this, a problem is measured with its longest side cut
+_MARGIN = 0.97  # a later candidate must beat an earlier one by this much
+
+
+def _default(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
+
+
+def _onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    return internals.onednn_linear(left, right.t(), bias)
+
+
+def _onednn_transposed(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    """oneDNN repacks its second operand, so it pays to make that the smaller one."""
+    result = internals.onednn_linear(right.t(), left, None).t().contiguous()
+    return result if bias is None else result.add_(bias)
+
+
+KERNELS: dict[str, Kernel] = {"default": _default}
+if torch.backends.mkldnn.is_available():
+    KERNELS |= {"onednn": _onednn, "onednn-transposed": _onednn_transposed}
+
+
+class Problem(NamedTuple):
+    rows: int
+    inner: int
+    columns: int
+    left_transposed: bool
+    right_transposed: bool
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.rows * self.inner * self.columns
+
+    def trimmed(self) -> Problem:
+        """A problem that behaves alike, and is quick to time."""
+        sides = list(self[:3])
+        while 2 * math.prod(sides) > _LARGE_FLOPS:
+            sides[sides.index(max(sides))] //= 2
+        return Problem(sides[0], sides[1], sides[2], *self[3:])
+
+    def distance(self, other: Problem) -> float:
+        apart = sum(abs(math.log(a / b)) for a, b in zip(self[:3], other[:3], strict=True))
+        return apart if self[3:] == other[3:] else math.inf
+
+
+_measured: dict[Problem, str] = {}
+_chosen: dict[tuple[Any, ...], Kernel] = {}
+
+
+def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`left @ right + bias` for float32 matrices on the CPU."""
+    key = (left.shape, right.shape[1], left.stride(1) != 1, right.stride(1) != 1)
+    kernel = _chosen.get(key)
+    if kernel is None:
+        kernel = _chosen[key] = KERNELS[choice(Problem(*key[0], *key[1:]))]  # type: ignore[call-arg]
+    if kernel is _default:
+        return kernel(left, right, bias)
+    return kernel(_packed(left), _packed(right), None if bias is None else bias.contiguous())
+
+
+def _packed(matrix: Tensor) -> Tensor:
+    """Given other strides than these two kinds, oneDNN falls back to a very slow loop."""
+    rows, columns = matrix.shape
+    return matrix if matrix.stride() in ((columns, 1), (1, rows)) else matrix.contiguous()
+
+
+def choice(problem: Problem) -> str:
+    """The kernel that won on the most similar problem."""
+    if problem.flops < _SMALL_FLOPS:
+        return "default"
+    distance = problem.trimmed().distance
+    nearest = min(_measured, key=lambda other: (distance(other), other), default=None)
+    return "default" if nearest is None or distance(nearest) == math.inf else _measured[nearest]
+
+
+def substitute(local: Local, dtype: torch.dtype, device: torch.device) -> Local:
+    """The same call by way of `product`, if it is one that `product` can make."""
+    if dtype != torch.float32 or device.type != "cpu" or local.kwargs:
+        return local
+    if local.function is aten.mm.default:
+        return Local(product, local.args, {})
+    if local.function is aten.addmm.default:
+        bias, left, right = local.args
+        if bias.shape == right.shape[1:]:
+            return Local(product, (left, right, bias), {})
+    return local
+
+
+def measure(problem: Problem) -> dict[str, float]:
+    """The seconds that each kernel takes."""
+
+    def matrix(rows: int, columns: int, transposed: bool) -> Tensor:
+        return torch.rand(columns, rows).t() if transposed else torch.rand(rows, columns)
+
+    with randomness.preserved():
+        left = matrix(problem.rows, problem.inner, problem.left_transposed).float()
+        right = matrix(problem.inner, problem.columns, problem.right_transposed).float()
+    best = dict.fromkeys(KERNELS, math.inf)
+    for _ in range(3):  # the first turn also builds the kernels
+        for name, kernel in KERNELS.items():
+            start = time.perf_counter()
+            kernel(left, right, None)
+            best[name] = min(best[name], time.perf_counter() - start)
+    return best
+
+
+def _fastest(problem: Problem) -> str:
+    seconds = measure(problem)
+    return min(seconds, key=lambda name: seconds[name] / _MARGIN ** list(seconds).index(name))
+
+
+def tune(problems: Iterable[Problem]) -> None:
+    """Choose kernels for rank 0's problems. All ranks call it, and share the measuring."""
+    own = job.current()
+    wanted = {p.trimmed() for p in problems if p.flops >= _SMALL_FLOPS} - _measured.keys()
+    stored = cache.read("products") if wanted and own.rank == 0 else {}
+    known = {p: stored[str(p[:])] for p in wanted if stored.get(str(p[:])) in KERNELS}
+    known, missing = own.transport.broadcast((known, sorted(wanted - known.keys())), "kernels")
+    if missing:
+        mine = {problem: _fastest(problem) for problem in missing[own.rank :: own.size]}
+        for found in own.transport.gather_objects(mine, "kernels"):
+            known.update(found)
+        if own.rank == 0:
+            cache.write("products", stored | {str(p[:]): name for p, name in known.items()})
+    if known:
+        _measured.update(known)
+        _chosen.clear()

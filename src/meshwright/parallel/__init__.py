@@ -1,0 +1,1 @@
+"""A model's state across ranks: where parameters live, and updating them."""

@@ -1,0 +1,113 @@
+"""Updating sharded parameters with the user's own optimizer object."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from meshwright.comm import job
+from meshwright.comm.transport import fingerprint
+from meshwright.parallel.state import in_layout, stored_layout
+from meshwright.rules.bodies import with_strides
+from meshwright.tensor.dist_tensor import DistTensor, from_piece, local_of
+
+
+def parameters_of(optimizer: Optimizer | None) -> list[Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"]] if optimizer else []
+
+
+def state_copies(optimizer: Optimizer | None) -> int:
+    """About how many tensors of a parameter's size the optimizer keeps for it."""
+    if isinstance(optimizer, SGD):
+        return int(any(group["momentum"] for group in optimizer.param_groups))
+    return 2 if optimizer else 0
+
+
+def add_gradient(parameter: Tensor, local: Tensor) -> None:
+    """Add a gradient that is already in the parameter's layout, and is nobody else's memory."""
+    layout = stored_layout(parameter)
+    if local.layout == torch.strided:
+        held = local_of(parameter)
+        # A fused kernel walks the parameter and its gradient with one index.
+        local = local.contiguous() if held.is_contiguous() else with_strides(local, held.stride())
+    gradient = local if layout is None else from_piece(local, layout)
+    parameter.grad = gradient if parameter.grad is None else parameter.grad + gradient
+
+
+def clip_gradients(parameters: Iterable[Tensor], limit: float) -> Tensor:
+    """Scale the gradients as `clip_grad_norm_` does, and return their global norm."""
+    own = job.current()
+    gradients = [p.grad for p in parameters if p.grad is not None]
+    squares = [torch.zeros((), dtype=torch.float64, device=own.device)]
+    for gradient in gradients:
+        layout = stored_layout(gradient)
+        place = (own.rank,) if layout is None else layout.mesh.coordinate(own.rank)
+        # What several ranks hold counts once.
+        if place is not None and (layout.is_first_replica(place) if layout else own.rank == 0):
+            local = gradient.coalesce().values() if gradient.is_sparse else local_of(gradient)
+            precise = torch.promote_types(local.dtype, torch.float32)
+            squares.append(torch.linalg.vector_norm(local, dtype=precise).double().square())
+    header, everyone = fingerprint("clip the gradients"), range(own.size)
+    (total,), wait = own.transport.all_reduce(header, [torch.stack(squares).sum()], everyone, "sum")
+    wait()
+    norm = total.sqrt()
+    scale = (limit / (norm + 1e-6)).clamp(max=1.0)
+    if not (scale.is_cpu and scale == 1):
+        for gradient in gradients:
+            (local_of(gradient) if isinstance(gradient, DistTensor) else gradient).mul_(scale)
+    return norm if any(g.dtype == torch.float64 for g in gradients) else norm.float()
+
+
+def step(optimizer: Optimizer) -> None:
+    """`optimizer.step()`, on PyTorch's fused kernel where that gives the same update.
+
+    The optimizer sees distributed tensors with global shapes. Each operator that it calls knows for
+    itself whether it can run on the shards, so an unknown optimizer is never assumed elementwise.
+    """
+    _align_state(optimizer)
+    fusing = [group for group in optimizer.param_groups if _can_fuse(optimizer, group)]
+    try:
+        for group in fusing:
+            group["fused"] = True
+        optimizer.step()
+    finally:
+        for group in fusing:
+            group["fused"] = None
+
+
+def _align_state(optimizer: Optimizer) -> None:
+    """State from before the plan, or from `load_state_dict`, moves to its parameter's layout."""
+    for parameter in parameters_of(optimizer):
+        layout, state = stored_layout(parameter), optimizer.state.get(parameter, {})
+        for name, value in state.items():
+            is_alike = isinstance(value, Tensor) and value.shape == parameter.shape and value.ndim
+            if is_alike and stored_layout(value) is not layout:
+                state[name] = in_layout(value, layout)
+
+
+def _can_fuse(optimizer: Optimizer, group: dict[str, Any]) -> bool:
+    if type(optimizer) not in (Adam, AdamW, SGD) or group["fused"] is not None:
+        return False
+    if group["foreach"] is not None or group["differentiable"] or group.get("capturable"):
+        return False
+    used: Sequence[Tensor] = [p for p in group["params"] if p.grad is not None]
+    states = [optimizer.state.get(parameter, {}) for parameter in used]
+    if (
+        isinstance(optimizer, SGD)
+        and len({state.get("momentum_buffer") is None for state in states}) > 1
+    ):
+        return False  # the kernel starts all momentum at once, or none
+    kept = (value for state in states for value in state.values() if value is not None)
+    tensors = [*used, *(parameter.grad for parameter in used), *kept]
+    return all(
+        isinstance(t, Tensor)
+        and t.is_floating_point()
+        and not t.is_sparse
+        and t.is_contiguous()
+        and t.device == used[0].device
+        for t in tensors
+    )

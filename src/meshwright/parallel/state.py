@@ -1,0 +1,152 @@
+"""Making the ranks' parameters equal, and putting each where the plan wants it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshwright import internals
+from meshwright.comm import job
+from meshwright.comm.transfer import Batched
+from meshwright.comm.transport import aligned
+from meshwright.errors import ModelError
+from meshwright.layout.boxes import window_offset
+from meshwright.layout.layout import Layout
+from meshwright.planner.costs import Residence
+from meshwright.tensor.dist_tensor import DistTensor, from_piece, local_in, local_of, whole
+
+
+def copy_from_rank_zero(tensors: Mapping[str, Tensor]) -> None:
+    """Ranks may have built different random weights. They must have built the same shapes."""
+    transport = job.current().transport
+    kinds = {name: f"{t.dtype} of shape {tuple(t.shape)}" for name, t in tensors.items()}
+    first, *others = transport.gather_objects(kinds, "compare models")
+    for rank, other in enumerate(others, 1):
+        for name in {**first, **other}:
+            if first.get(name) != other.get(name):
+                raise ModelError(
+                    f"{name} is {first.get(name, 'missing')} on rank 0, but "
+                    f"{other.get(name, 'missing')} on rank {rank}.\nBuild the same model on all ranks."
+                )
+    plain = [tensors[name] for name in first if not isinstance(tensors[name], DistTensor)]
+    dense = [_without_repeats(t.detach()) for t in plain if t.layout == torch.strided]
+    transport.broadcast_into(dense, "copy the model")
+
+
+def _without_repeats(tensor: Tensor) -> Tensor:
+    """An expanded tensor cannot be written to as a whole."""
+    for dim, stride in enumerate(tensor.stride()):
+        if stride == 0 and tensor.shape[dim] > 1:
+            tensor = tensor.narrow(dim, 0, 1)
+    return tensor
+
+
+def in_layout(tensor: Tensor, layout: Layout | None) -> Tensor:
+    """A tensor of its own in `layout`; a plain one for None."""
+    if layout is None:
+        return whole(tensor).clone()
+    return from_piece(local_in(tensor, layout).clone(memory_format=torch.contiguous_format), layout)
+
+
+def stored_layout(tensor: Tensor) -> Layout | None:
+    return tensor.piece.spec.layout if isinstance(tensor, DistTensor) else None
+
+
+def is_placed_by_user(tensor: Tensor) -> bool:
+    return isinstance(tensor, DistTensor) and not vars(tensor).get("placed_by_planner")
+
+
+class Residences:
+    """Parameters in their planned layouts. Those that are replicated stay plain tensors.
+
+    On one host, the shards of a parameter lie side by side in a window of shared memory. Each rank
+    writes its own alone, and after a barrier all can read the whole with no copy.
+    """
+
+    def __init__(self, residences: Sequence[tuple[Tensor, Residence]], use_windows: bool) -> None:
+        self._residences = {id(tensor): (tensor, at) for tensor, at in residences}
+        self._gather = Batched()
+        wanted = [(t, at) for t, at in residences if use_windows and at.fits_window]
+        self._windows = _open_windows(wanted) if job.current().transport.shares_memory else {}
+        for tensor, at in residences:
+            if not is_placed_by_user(tensor):
+                self._settle(tensor, at)
+        self._pieces = self._current_pieces()
+
+    def _settle(self, tensor: Tensor, at: Residence) -> None:
+        layout = None if at.stored.is_replicated else at.stored
+        if layout is None and not isinstance(tensor, DistTensor):
+            return
+        if id(tensor) in self._windows:
+            start = window_offset(*at, job.rank()) or 0
+            shard = local_in(tensor, at.stored)
+            place = self._windows[id(tensor)].view(-1)[start : start + shard.numel()]
+            new: Tensor = from_piece(place.view(shard.shape).copy_(shard), at.stored)
+        else:
+            new = in_layout(tensor, layout)
+        gradient = tensor.grad
+        internals.become(tensor, new.requires_grad_(tensor.requires_grad))
+        vars(tensor)["placed_by_planner"] = True
+        tensor.grad = None if gradient is None else in_layout(gradient, layout)
+
+    def _current_pieces(self) -> list[Any]:
+        return [isinstance(t, DistTensor) and t.piece for t, _ in self._residences.values()]
+
+    def is_intact(self) -> bool:
+        """False once something else, such as another `to_static`, has moved the parameters."""
+        return self._pieces == self._current_pieces()
+
+    def residence(self, tensor: Tensor) -> Residence | None:
+        found = self._residences.get(id(tensor))
+        return found and found[1]
+
+    def has_window(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._windows
+
+    def read(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """This rank's data in the layouts that a step reads.
+
+        Since the last update, the ranks must have made some call together.
+        """
+        data, changes = [], {}
+        for position, tensor in enumerate(tensors):
+            window = self._windows.get(id(tensor))
+            if window is None and isinstance(tensor, DistTensor):
+                at = self.residence(tensor)
+                if at is not None and at.stored is not at.read:
+                    changes[position] = (local_of(tensor), *at)
+                data.append(local_of(tensor))
+            else:
+                data.append(tensor if window is None else window)
+        for position, gathered in zip(changes, self._gather(list(changes.values())), strict=True):
+            data[position] = gathered
+        return data
+
+
+def _open_windows(residences: Sequence[tuple[Tensor, Residence]]) -> dict[int, Tensor]:
+    """One window per group of ranks that gather together, since no shard may have two owners."""
+    starts, total = [], 0
+    for tensor, (stored, read) in residences:
+        place = stored.mesh.coordinate(job.rank())
+        assert place is not None
+        apart = [
+            axis
+            for axis in range(stored.mesh.ndim)
+            if stored.signatures[axis] == read.signatures[axis]
+        ]
+        size = aligned(read.largest * tensor.dtype.itemsize)
+        starts.append((total + size * read.shard_index(place, apart), read.local_shape(place)))
+        total += size * read.mesh.size(apart)
+    if not total:
+        return {}
+    memory = job.current().transport.share(total)
+    return {
+        id(tensor): memory[start : start + math.prod(shape) * tensor.dtype.itemsize]
+        .view(tensor.dtype)
+        .view(shape)
+        for (tensor, _), (start, shape) in zip(residences, starts, strict=True)
+    }

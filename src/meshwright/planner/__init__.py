@@ -1,0 +1,1 @@
+"""Choosing how every operator and tensor is split. It reads a graph, and touches no tensor."""

@@ -1,0 +1,79 @@
+"""What the planner chose, as plain data that prints as a table."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from meshwright.report.table import bytes_text, seconds_text, table
+
+_PARAMETER_ROWS = 40
+
+
+class ParameterRow(NamedTuple):
+    name: str  # with * for the number of a repeated block
+    copies: int
+    computed: str  # the layout in which the step reads it
+    stored: str  # that of it between steps, of its gradient and of its optimizer state
+
+
+class TrafficRow(NamedTuple):
+    collective: str
+    phase: str
+    tensors: int
+    received_bytes: int
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """`step_seconds` and `peak_bytes` are predictions; an eager plan has none.
+
+    `dp` and `tp` count the ranks over which most of the arithmetic splits the batch, or weights.
+    `gathered` counts the operators that have no rule, and so run whole on every rank.
+    """
+
+    dp: int
+    tp: int
+    sharding: int
+    step_seconds: float | None = None
+    peak_bytes: int | None = None
+    parameters: tuple[ParameterRow, ...] = ()
+    traffic: tuple[TrafficRow, ...] = ()
+    gathered: dict[str, int] = field(default_factory=dict)
+    alternatives: tuple[Plan, ...] = ()
+    eager_reason: str | None = None
+    pp: int = 1
+
+    @property
+    def summary(self) -> str:
+        return f"dp={self.dp}, tp={self.tp}, sharding={self.sharding}"
+
+    def __repr__(self) -> str:
+        if self.step_seconds is None or self.peak_bytes is None:
+            return f"Plan: {self.summary}. The model runs eagerly: {self.eager_reason}"
+        parts = [
+            f"Plan: {self.summary}. Predicted: {seconds_text(self.step_seconds)} a step, "
+            f"{bytes_text(self.peak_bytes)} on the fullest rank.",
+            self._parameter_table(),
+        ]
+        if self.traffic:
+            rows = [(*row[:3], bytes_text(row.received_bytes)) for row in self.traffic]
+            parts.append(table(["collective", "phase", "tensors", "received per rank"], rows))
+        if self.gathered and self.dp * self.tp > 1:
+            listed = ", ".join(f"{name} ({count})" for name, count in self.gathered.items())
+            parts.append(f"Run whole on every rank, for want of a rule: {listed}")
+        if self.alternatives:
+            others = (
+                f"{p.summary} at {seconds_text(p.step_seconds or 0)}" for p in self.alternatives
+            )
+            parts.append(f"Also tried: {'; '.join(others)}.")
+        return "\n\n".join(parts)
+
+    def _parameter_table(self) -> str:
+        rows = [
+            (name, copies, computed, "the same" if stored == computed else stored)
+            for name, copies, computed, stored in self.parameters[:_PARAMETER_ROWS]
+        ]
+        hidden = len(self.parameters) - len(rows)
+        more = f"\nand {hidden} more, in plan.parameters" if hidden else ""
+        return table(["parameter", "copies", "computed as", "stored as"], rows) + more

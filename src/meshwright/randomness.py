@@ -1,0 +1,74 @@
+"""The three global random streams that a script may draw on: PyTorch's, Python's and NumPy's."""
+
+from __future__ import annotations
+
+import pickle
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+
+
+class RandomState(NamedTuple):
+    """A picklable copy of the global streams. Equal streams compare equal."""
+
+    pytorch: bytes
+    python: Any
+    numpy: tuple[Any, ...]
+
+    @classmethod
+    def read(cls) -> RandomState:
+        name, keys, *rest = np.random.get_state()
+        numpy = (name, np.asarray(keys).tobytes(), *rest)
+        return cls(torch.get_rng_state().numpy().tobytes(), random.getstate(), numpy)
+
+    def digest(self) -> int:
+        return xxhash.xxh3_64_intdigest(self.pytorch + pickle.dumps(self[1:]))
+
+    def install(self) -> None:
+        torch.set_rng_state(torch.frombuffer(bytearray(self.pytorch), dtype=torch.uint8))
+        random.setstate(self.python)
+        name, keys, *rest = self.numpy
+        np.random.set_state((name, np.frombuffer(keys, dtype=np.uint32), *rest))
+
+
+@contextmanager
+def preserved(seed: int | None = None) -> Iterator[None]:
+    """Leave the streams as they were. With a seed, the block draws from that seed."""
+    before = RandomState.read()
+    try:
+        if seed is not None:
+            torch.default_generator.manual_seed(seed)
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+        yield
+    finally:
+        before.install()
+
+
+def derive_seed(*parts: object) -> int:
+    return xxhash.xxh3_64_intdigest(repr(parts).encode()) >> 1
+
+
+def draw_seed(generator: torch.Generator | None = None) -> int:
+    """The next number of a stream, by default of PyTorch's CPU one."""
+    device = "cpu" if generator is None else generator.device
+    return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
+
+
+def seeded(
+    seed: tuple[int, ...], device: torch.device, function: Callable[..., Any], *args: Any, **kw: Any
+) -> Any:
+    """Run a random operator on a stream of its own. Many operators take no generator."""
+    on_gpu = device.type == "cuda"
+    generator = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
+    before = generator.get_state()
+    generator.manual_seed(derive_seed(*seed))
+    try:
+        return function(*args, **kw)
+    finally:
+        generator.set_state(before)

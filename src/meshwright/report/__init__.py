@@ -1,0 +1,1 @@
+"""Turning plain data into text for people."""

@@ -1,0 +1,5 @@
+"""One declarative rule per operator. The planner, the lowering and eager mode all read them."""
+
+from meshwright.rules import elementwise, indexing, layers, losses, products, reductions, shapes
+
+__all__ = ["elementwise", "indexing", "layers", "losses", "products", "reductions", "shapes"]

@@ -1,0 +1,1 @@
+"""Turning a plan into each rank's program, and running steps."""

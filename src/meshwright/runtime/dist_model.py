@@ -1,0 +1,220 @@
+"""The object that users train with."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from meshwright.comm import job
+from meshwright.data.loader import DistLoader
+from meshwright.errors import BatchError, CaptureError, ModeError
+from meshwright.graph.listing import Listing
+from meshwright.graph.task import Batch, Mode, Task
+from meshwright.parallel import optimizer as updates
+from meshwright.planner.plan import Plan
+from meshwright.planner.strategy import Strategy
+from meshwright.runtime.engine import Engine
+from meshwright.runtime.planning import Planning
+from meshwright.runtime.program import Program
+from meshwright.tensor.gathered import store
+
+
+class DistModel:
+    """A module with its loss and optimizer, spread over the ranks. `to_static` makes one.
+
+    Calling it runs one step of the current mode. All ranks make every call.
+    """
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        loss: Callable[..., Any] | None,
+        optimizer: Optimizer | None,
+        strategy: Strategy,
+        batch_dims: Any = None,
+        loader: DistLoader | None = None,
+    ) -> None:
+        self.module, self.loss, self.optimizer, self.strategy = module, loss, optimizer, strategy
+        self.grad_norm: Tensor | None = None
+        self.mode: Mode = (
+            "train" if optimizer is not None else "eval" if loss is not None else "predict"
+        )
+        if self.mode != "train":
+            module.eval()
+        self._batch_dims, self._loader = batch_dims, loader
+        self._engine = Engine(Planning(strategy, self._parameters, updates.state_copies(optimizer)))
+        self._example: Any = None  # a batch to capture other modes with
+        self._labelled_length: int | None = None
+        if loader is not None:
+            self._remember(loader.peek(), labelled=True)
+            self._prepare(self.mode)
+
+    def train(self, mode: bool = True) -> Self:
+        """Steps run forward, backward and the update, and return the loss."""
+        if not mode:
+            return self.eval()
+        if self.optimizer is None:
+            raise ModeError("train mode needs an optimizer.\nPass optimizer= to to_static.")
+        return self._enter("train")
+
+    def eval(self) -> Self:
+        """Steps return the loss, and change nothing."""
+        if self.loss is None and self.optimizer is None and self._example is not None:
+            self._prepare("eval")  # only a trace can tell whether the module gives its own loss
+        return self._enter("eval")
+
+    def predict(self) -> Self:
+        """Steps return the module's outputs, whole."""
+        return self._enter("predict")
+
+    def _enter(self, mode: Mode) -> Self:
+        self.mode = mode
+        self.module.train(mode == "train")
+        return self
+
+    def __call__(self, *batch: Any, **named: Any) -> Any:
+        return self.step(*batch, **named)
+
+    def step(self, *batch: Any, update: bool = True, outputs: bool = False, **named: Any) -> Any:
+        """One step, on a batch from the loader or on plain tensors that hold the global batch.
+
+        With `update=False` the gradients are only added to `.grad`. With `outputs=True` the result
+        is `(loss, outputs)`.
+        """
+        transport, parameters = job.current().transport, self._parameters()
+        with transport.together():
+            given = _one_batch(batch, named)
+            task = Task(self.module, self.loss, self.mode, outputs and self.mode != "predict")
+            outcome = self._engine.run(task, self._batch(given, self.mode), parameters)
+            # From here on no rank reads a parameter, and none has failed.
+            transport.barrier("end a step")
+        self._follow_plan()
+        self._remember(given, labelled=self.mode != "predict")
+        with torch.no_grad():
+            for target, value in outcome.writes:
+                store(target, value)
+            for parameter, gradient in outcome.gradients:
+                updates.add_gradient(parameter, gradient)
+        if self.mode == "train" and update:
+            self._update(parameters)
+        if self.mode == "predict":
+            return outcome.outputs
+        return (outcome.loss, outcome.outputs) if outputs else outcome.loss
+
+    def _remember(self, batch: Any, labelled: bool) -> None:
+        if labelled or self._example is None:
+            self._example = batch
+        if labelled and isinstance(batch, tuple | list):
+            self._labelled_length = len(batch)
+
+    def _update(self, parameters: list[Tensor]) -> None:
+        assert self.optimizer is not None
+        if self.strategy.clip_grad_norm is not None:
+            self.grad_norm = updates.clip_gradients(parameters, self.strategy.clip_grad_norm)
+        updates.step(self.optimizer)
+        for parameter in parameters:
+            parameter.grad = None
+
+    def _parameters(self) -> list[Tensor]:
+        own = self.loss.parameters() if isinstance(self.loss, torch.nn.Module) else ()
+        found = (*self.module.parameters(), *own, *updates.parameters_of(self.optimizer))
+        return list({id(parameter): parameter for parameter in found}.values())
+
+    def _batch(self, given: Any, mode: Mode) -> Batch:
+        if mode == "predict" and isinstance(given, tuple | list) and self._has_label(given):
+            given = given[:-1]
+        return Batch.of(given, self._batch_dims, job.device())
+
+    def _has_label(self, batch: tuple[Any, ...] | list[Any]) -> bool:
+        if self.loss is not None and self._labelled_length is not None:
+            return len(batch) == self._labelled_length
+        try:
+            inspect.signature(self.module.forward).bind(*batch)
+        except TypeError:
+            return len(batch) > 1
+        return False
+
+    def _prepare(self, mode: Mode) -> Program | None:
+        transport = job.current().transport
+        with transport.together():
+            task = Task(self.module, self.loss, mode)
+            program = self._engine.prepare(task, self._batch(self._example, mode))
+            transport.barrier("prepare")
+        self._follow_plan()
+        return program
+
+    def _follow_plan(self) -> None:
+        if self._loader is not None:
+            self._loader.mesh = self._engine.planning.candidate.mesh
+
+    @property
+    def plan(self) -> Plan:
+        """What the planner chose. It prints as a table."""
+        plan = self._engine.planning.plan
+        if plan is None:
+            raise ModeError(_NO_BATCH_YET)
+        return plan
+
+    @property
+    def step_counts(self) -> dict[str, int]:
+        """How many steps have run as a generated program, and how many eagerly."""
+        return {kind: self._engine.counts[kind] for kind in ("captured", "eager")}
+
+    def serial_main_program(self, mode: Mode | None = None) -> Listing:
+        """The captured graph, as one process would run it."""
+        return self._program(mode or self.mode).captured.graph.listing()
+
+    def dist_main_program(self, mode: Mode | None = None) -> Listing:
+        """The program that this rank runs."""
+        return self._program(mode or self.mode).source
+
+    def _program(self, mode: Mode) -> Program:
+        """For a mode that has not run yet, it is captured now, so all ranks must ask."""
+        if mode not in ("train", "eval", "predict"):
+            raise ModeError(f"There is no mode {mode!r}.\nUse 'train', 'eval' or 'predict'.")
+        if mode not in self._engine.latest and mode not in self._engine.refusals:
+            if self._example is None:
+                raise ModeError(_NO_BATCH_YET)
+            before, flags = self.mode, [(part, part.training) for part in self.module.modules()]
+            try:
+                if mode != before:
+                    getattr(self, mode)()
+                self._prepare(mode)
+            finally:
+                self.mode = before
+                for part, training in flags:
+                    part.training = training
+        if mode not in self._engine.latest:
+            reason = self._engine.refusals.get(mode, "its first step has yet to run")
+            raise CaptureError(f"{mode} mode has no program, since it runs eagerly: {reason}")
+        return self._engine.latest[mode]
+
+    def parameters(self) -> Iterator[Tensor]:
+        return self.module.parameters()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Under the module's own names, without communication. Values may be `DistTensor`s."""
+        return self.module.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> Any:
+        """Values are whole tensors, the same on every rank, or `DistTensor`s."""
+        return self.module.load_state_dict(state, strict)
+
+
+_NO_BATCH_YET = (
+    "Nothing is planned before the first batch.\nRun a step, or pass a loader to to_static."
+)
+
+
+def _one_batch(positional: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    if bool(positional) == bool(named):
+        raise BatchError(
+            "A step takes its batch in one of three ways: model(batch), model(x, y) or "
+            "model(**batch).\nPass positional or keyword arguments, and not both or neither."
+        )
+    return named or (positional[0] if len(positional) == 1 else positional)

@@ -1,0 +1,110 @@
+"""A step without a graph: the module runs as it is, on a batch of distributed tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from meshwright.comm.agreement import following_rank_zero
+from meshwright.comm.transfer import Batched
+from meshwright.errors import ModelError
+from meshwright.graph.task import Batch, Task
+from meshwright.layout.layout import Layout, Split
+from meshwright.layout.mesh import ProcessMesh
+from meshwright.parallel.state import Residences
+from meshwright.runtime.program import Outcome
+from meshwright.structure import replace
+from meshwright.tensor.api import move_to
+from meshwright.tensor.dist_tensor import DistTensor, layout_of, local_of, whole, wrap
+from meshwright.tensor.piece import Piece, spec_of
+
+
+class EagerStep:
+    def __init__(
+        self, mesh: ProcessMesh, splits_batch: Sequence[bool], placement: Residences
+    ) -> None:
+        self._mesh, self._splits_batch, self._placement = mesh, splits_batch, placement
+        self._reduce = Batched()
+
+    def __call__(self, task: Task, batch: Batch, parameters: Sequence[Tensor]) -> Outcome:
+        inputs = [
+            self._distribute(t, dim) for t, dim in zip(batch.tensors, batch.dims, strict=True)
+        ]
+        writes: list[tuple[Tensor, Tensor]] = []
+        trained = [p for p in parameters if p.requires_grad] if task.mode == "train" else []
+        earlier = [parameter.grad for parameter in trained]
+        try:
+            for parameter in trained:
+                parameter.grad = None
+            with (
+                torch.set_grad_enabled(task.mode == "train"),
+                following_rank_zero(),
+                self._gathered(parameters, writes),
+            ):
+                loss, outputs = task(batch.build(inputs))
+                if task.mode == "train" and loss is not None:
+                    with torch.autocast(loss.device.type, enabled=False):
+                        torch.autograd.backward(loss)
+            gradients = self._finish([(p, p.grad) for p in trained if p.grad is not None])
+        finally:
+            for parameter, gradient in zip(trained, earlier, strict=True):
+                parameter.grad = gradient
+        for given, used in zip(batch.tensors, inputs, strict=True):
+            if used is not given and isinstance(used, DistTensor) and used.piece.writes[0]:
+                writes.append((given, used))
+        loss, outputs = replace((loss, outputs), Tensor, lambda tensor: whole(tensor).clone())
+        return Outcome(loss, outputs, gradients, writes)
+
+    def _distribute(self, tensor: Tensor, dim: int | None) -> Tensor:
+        if self._mesh.size() == 1 or (dim is None and not isinstance(tensor, DistTensor)):
+            return tensor
+        split = None if dim is None else Split(dim, 1, tensor.shape[dim])
+        states = [split if splits else None for splits in self._splits_batch]
+        return move_to(tensor, Layout(self._mesh, tensor.shape, states))
+
+    @contextmanager
+    def _gathered(
+        self, parameters: Sequence[Tensor], writes: list[tuple[Tensor, Tensor]]
+    ) -> Iterator[None]:
+        """For the length of the block, sharded parameters are in the layouts that a step reads."""
+        placement = self._placement
+        sharded = [
+            (parameter, parameter.piece, at.read)
+            for parameter in parameters
+            if isinstance(parameter, DistTensor)
+            if (at := placement.residence(parameter)) and at.stored is not at.read
+        ]
+        data = placement.read([parameter for parameter, _, _ in sharded])
+        for (parameter, _, layout), local in zip(sharded, data, strict=True):
+            parameter.piece = Piece(spec_of(layout, local.dtype), local)
+        try:
+            yield
+            for parameter, _, _ in sharded:
+                if parameter.piece.writes[0]:
+                    if placement.has_window(parameter):
+                        raise ModelError(
+                            "This step wrote to a parameter, which the step that was planned did "
+                            "not.\nUse Strategy(capture='off') for such a model."
+                        )
+                    writes.append((parameter, wrap(parameter.piece)))
+        finally:
+            for parameter, piece, _ in sharded:
+                parameter.piece = piece
+
+    def _finish(self, gradients: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
+        """Reduce the gradients to their parameters' layouts, all in the same messages."""
+        changes = []
+        for parameter, gradient in gradients:
+            mesh = next(
+                (t.process_mesh for t in (gradient, parameter) if isinstance(t, DistTensor)),
+                self._mesh,
+            )
+            changes.append(
+                (local_of(gradient), layout_of(gradient, mesh), layout_of(parameter, mesh))
+            )
+        return [
+            (pair[0], local) for pair, local in zip(gradients, self._reduce(changes), strict=True)
+        ]

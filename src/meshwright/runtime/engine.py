@@ -1,0 +1,195 @@
+"""Deciding how each step runs: by a program that exists, by a new one, or eagerly."""
+
+from __future__ import annotations
+
+import collections
+import warnings
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from meshwright.comm import job
+from meshwright.errors import BatchError, CaptureError, EagerWarning, ModelError, StrategyError
+from meshwright.graph.capture import Captured, SettlingError, UnexplainedError, capture, rehearse
+from meshwright.graph.task import Batch, Task
+from meshwright.randomness import derive_seed
+from meshwright.runtime.planning import Planning
+from meshwright.runtime.program import Outcome, Program
+from meshwright.structure import data_digest
+from meshwright.tensor.dist_tensor import DistTensor
+
+# A capture costs about as much as this many eager steps lose, whatever the size of the model.
+_STEPS_BEFORE_CAPTURE = 16
+_PROGRAMS_KEPT = 64
+_SIGNATURES_KEPT = 4096
+
+
+@dataclass
+class _History:
+    """Of one signature: one mode, with batches of the same sizes."""
+
+    programs: list[Program] = field(default_factory=list)
+    misses: int = 0
+    patience: int = 0  # how many steps without a program run eagerly before the next capture
+    checked: bool = False
+
+
+class Engine:
+    def __init__(self, planning: Planning) -> None:
+        self.planning = planning
+        self.latest: dict[str, Program] = {}  # by mode
+        self.refusals: dict[str, str] = {}  # why a mode cannot be captured
+        self.counts: collections.Counter[str] = collections.Counter()
+        self._histories: dict[Hashable, _History] = {}
+        self._programs: collections.deque[tuple[_History, Program]] = collections.deque()
+        self._settling: set[str] = set()
+        self._has_warned = False
+
+    def run(self, task: Task, batch: Batch, parameters: Sequence[Tensor]) -> Outcome:
+        program = self.prepare(task, batch)
+        try:
+            if program is None:
+                outcome = self.planning.eager_step(task, batch, parameters)
+            else:
+                outcome = program(batch, self.planning.placement)
+        except Exception as error:
+            misfit = batch.misfit(error)
+            if misfit is error:
+                raise
+            raise misfit from error
+        self.counts["eager" if program is None else "captured"] += 1
+        return outcome
+
+    def prepare(self, task: Task, batch: Batch) -> Program | None:
+        """The program for this step, or None if it is to run eagerly. All ranks decide alike."""
+        if self.planning.forget_if_disturbed():
+            self._histories.clear()
+            self.refusals.clear()
+            self.latest.clear()
+        signature = (task.mode, task.with_outputs, _autocast(), *batch.signature)
+        history = self._history(signature, task.mode)
+        found = next((at for at, p in enumerate(history.programs) if p.captured.holds()), None)
+        unanimous = self._agree(task, batch, signature, history, found)
+        if found is not None and unanimous:
+            program = self.latest[task.mode] = history.programs[found]
+            return program
+        history.misses += 1
+        if self.planning.strategy.capture == "off":
+            return self._refuse(task, "capture is off", announce=False)
+        required = self.planning.strategy.capture == "required"
+        if task.mode in self.refusals or (
+            history.misses <= history.patience and unanimous and not required
+        ):
+            return None
+        return self._capture(task, batch, history)
+
+    def _history(self, signature: Hashable, mode: str) -> _History:
+        if signature not in self._histories:
+            if len(self._histories) >= _SIGNATURES_KEPT:
+                self._histories = {key: h for key, h in self._histories.items() if h.programs}
+            # The first shape of a mode is captured at once. Later ones must first prove common.
+            patience = _STEPS_BEFORE_CAPTURE if mode in self.latest else 0
+            self._histories[signature] = _History(patience=patience)
+        return self._histories[signature]
+
+    def _agree(
+        self, task: Task, batch: Batch, signature: Hashable, history: _History, found: int | None
+    ) -> bool:
+        """Check that the ranks hold one batch. Returns whether they found the same program."""
+        own = job.current()
+        if own.size == 1:
+            return True
+        plain = [tensor for tensor in batch.tensors if not isinstance(tensor, DistTensor)]
+        # Reading a GPU's memory would make every step wait for it.
+        content = data_digest(plain) if own.device.type == "cpu" or not history.checked else None
+        history.checked = True
+        claims = own.transport.gather_objects(
+            (derive_seed(signature), content, found), "begin a step"
+        )
+        for rank, claim in enumerate(claims):
+            if claim[:2] != claims[0][:2]:
+                described = own.transport.gather_objects(
+                    f"{task.mode} on {batch}", "describe a batch"
+                )
+                raise BatchError(_disagreement(rank, described[rank], described[0]))
+        return all(claim[2] == found for claim in claims)
+
+    def _capture(self, task: Task, batch: Batch, history: _History) -> Program | None:
+        transport = job.current().transport
+        captured: Captured | CaptureError
+        try:
+            captured = capture(task, batch, job.device())
+        except CaptureError as error:
+            captured = error
+        verdict = captured.graph.digest() if isinstance(captured, Captured) else captured
+        verdicts = transport.gather_objects(verdict, "compare graphs")
+        refusal = next((v for v in verdicts if isinstance(v, CaptureError)), None)
+        if isinstance(refusal, UnexplainedError):
+            rehearse(task, batch)
+            transport.barrier("rehearse")
+        if isinstance(refusal, SettlingError) and task.mode not in self._settling:
+            self._settling.add(task.mode)
+            self.planning.plan_eagerly(str(refusal), mode=None)
+            history.misses = 0
+            return None
+        if refusal is not None:
+            return self._refuse(task, str(refusal))
+        if len(set(verdicts)) > 1:
+            raise ModelError(
+                "The ranks would compute different steps.\nMake the same changes to the model on "
+                "all ranks, such as train() and eval(), freezing layers and setting attributes."
+            )
+        assert isinstance(captured, Captured)
+        if self.planning.would_move(task.mode):
+            for other in self._histories.values():
+                other.programs.clear()
+            self.latest.clear()
+        program = self.latest[task.mode] = self.planning.compile(captured, task.mode)
+        # State that changes all the time would otherwise be captured again at every step.
+        wasted = bool(history.programs) and history.programs[0].steps < _STEPS_BEFORE_CAPTURE
+        history.misses, history.patience = 0, max(2 * history.patience, 2) if wasted else 0
+        history.programs.insert(0, program)
+        self._programs.append((history, program))
+        if len(self._programs) > _PROGRAMS_KEPT:
+            owner, oldest = self._programs.popleft()
+            owner.programs = [kept for kept in owner.programs if kept is not oldest]
+        return program
+
+    def _refuse(self, task: Task, reason: str, announce: bool = True) -> None:
+        strategy = self.planning.strategy
+        if strategy.capture == "required":
+            raise CaptureError(
+                f"The model cannot be captured: {reason}\n"
+                "Change that, or let it run eagerly with Strategy(capture='auto')."
+            )
+        if (strategy.tp or 1) > 1 or (strategy.dp or job.world_size()) < job.world_size():
+            raise StrategyError(
+                f"tp={strategy.degrees(job.world_size())[0][1]} needs a captured model, but this "
+                f"one runs eagerly: {reason}\n"
+                "Remove the pin: an eager model splits its batch, and can shard its state."
+            )
+        if task.mode not in self.refusals:
+            self.refusals[task.mode] = reason
+            self.planning.plan_eagerly(reason, mode=task.mode)
+        if announce and not self._has_warned and job.rank() == 0:
+            message = f"meshwright runs this model eagerly, which is right but slower: {reason}"
+            warnings.warn(message, EagerWarning, stacklevel=2)
+        self._has_warned = True
+
+
+def _autocast() -> Hashable:
+    kind = job.device().type
+    return torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+
+
+def _disagreement(rank: int, theirs: str, first: str) -> str:
+    if theirs == first:
+        found = f"Rank {rank} and rank 0 were given different values in their batches ({first})"
+    else:
+        found = f"Rank {rank} was asked to {theirs}, but rank 0 to {first}"
+    return (
+        f"{found}.\nPlain tensors must hold the whole global batch, the same on every rank. "
+        "Iterate the loader that to_static returned, or seed the data alike on all ranks."
+    )

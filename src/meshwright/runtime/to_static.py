@@ -1,0 +1,117 @@
+"""The one call."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from meshwright.comm import job
+from meshwright.data.loader import DistLoader
+from meshwright.errors import ArgumentError, ModelError, StrategyError
+from meshwright.graph.capture import named_tensors
+from meshwright.kernels.allocator import keep_freed_memory
+from meshwright.parallel.optimizer import parameters_of
+from meshwright.parallel.state import copy_from_rank_zero
+from meshwright.planner.strategy import Strategy
+from meshwright.runtime.dist_model import DistModel
+
+
+def to_static(
+    module: torch.nn.Module,
+    loader: Iterable[Any] | None = None,
+    loss: Callable[..., Any] | None = None,
+    optimizer: Optimizer | None = None,
+    strategy: Strategy | None = None,
+    *,
+    batch_dims: Any = None,
+) -> tuple[DistModel, DistLoader | None]:
+    """Capture a model's step, plan it for the job's ranks, and return it with its loader.
+
+    The loader's batch size is the global one. Without a loader, planning waits for the first step.
+
+    >>> module = torch.nn.Linear(4, 1)
+    >>> optimizer = torch.optim.SGD(module.parameters(), lr=0.1)
+    >>> batches = [(torch.ones(8, 4), torch.zeros(8, 1))] * 3
+    >>> model, loader = to_static(module, batches, torch.nn.MSELoss(), optimizer)
+    >>> losses = [model(batch) for batch in loader]
+    >>> bool(losses[-1] < losses[0])
+    True
+    """
+    own = job.current()
+    with own.transport.together():
+        strategy = Strategy() if strategy is None else strategy
+        _check_arguments(module, loss, optimizer, strategy)
+        strategy.degrees(own.size)
+        strategies = own.transport.gather_objects(strategy, "to_static")
+        if len(set(strategies)) > 1:
+            raise StrategyError(
+                f"The ranks have different strategies: {strategies}.\nGive all the same."
+            )
+        _check_tensors(named_tensors(module, loss))
+        for part in module, loss:
+            if isinstance(part, torch.nn.Module) and own.device.type != "cpu":
+                part.to(own.device)
+        copy_from_rank_zero(_shared_state(module, loss, optimizer))
+        own.transport.barrier("to_static")
+    if own.device.type == "cpu":
+        keep_freed_memory()
+    batches = loader if loader is None or isinstance(loader, DistLoader) else DistLoader(loader)
+    return DistModel(module, loss, optimizer, strategy, batch_dims, batches), batches
+
+
+def _check_arguments(module: object, loss: object, optimizer: object, strategy: object) -> None:
+    expectations = [
+        ("module", module, isinstance(module, torch.nn.Module), "a torch.nn.Module"),
+        ("loss", loss, loss is None or callable(loss), "a function of (outputs, label)"),
+        (
+            "optimizer",
+            optimizer,
+            isinstance(optimizer, Optimizer | None),
+            "a torch.optim.Optimizer",
+        ),
+        ("strategy", strategy, isinstance(strategy, Strategy), "a mw.Strategy"),
+    ]
+    for name, value, fits, expected in expectations:
+        if not fits or (name == "loss" and isinstance(value, type)):
+            raise ArgumentError(
+                f"{name} must be {expected}, but is of type {type(value).__name__}.\n"
+                "The call is to_static(module, loader, loss, optimizer, strategy); "
+                "pass by name what follows a gap."
+            )
+    if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+        raise ModelError(
+            "The module is wrapped in DistributedDataParallel.\nPass its .module instead."
+        )
+    if isinstance(optimizer, Optimizer):
+        closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+        if closure is not None and closure.default is closure.empty:
+            raise ModelError(
+                f"{type(optimizer).__name__} runs the model several times in a step, by a closure.\n"
+                "Use an optimizer that needs none."
+            )
+
+
+def _check_tensors(tensors: dict[str, Tensor]) -> None:
+    for name, tensor in tensors.items():
+        if torch.nn.parameter.is_lazy(tensor):
+            raise ModelError(f"{name} has no shape yet.\nRun one forward before to_static.")
+        if tensor.is_meta:
+            raise ModelError(f"{name} is on the meta device.\nBuild the module with its weights.")
+
+
+def _shared_state(
+    module: torch.nn.Module, loss: object, optimizer: Optimizer | None
+) -> dict[str, Tensor]:
+    tensors = named_tensors(module, loss)
+    names = {id(tensor): name for name, tensor in tensors.items()}
+    for position, parameter in enumerate(parameters_of(optimizer)):
+        name = names.get(id(parameter), f"parameter {position} of the optimizer")
+        tensors[name] = parameter
+        state = optimizer.state.get(parameter, {}) if optimizer else {}
+        tensors |= {f"{key} of {name}": v for key, v in state.items() if isinstance(v, Tensor)}
+    return tensors

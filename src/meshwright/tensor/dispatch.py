@@ -1,0 +1,155 @@
+"""Where every operator on a `DistTensor` arrives, and is sent the best way that it can go."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshwright import internals
+from meshwright.errors import OperatorError
+from meshwright.internals import Operator
+from meshwright.rules.call import named_arguments
+from meshwright.rules.choice import Whole, rule_for
+from meshwright.rules.decompositions import decompose, may_decompose
+from meshwright.rules.elementwise import ignores_first_input
+from meshwright.rules.mutation import is_view, pure_variant, written
+from meshwright.rules.rule import aten
+from meshwright.structure import find_arguments
+from meshwright.tensor import views
+from meshwright.tensor.dist_tensor import DistTensor, gradient_layout, layout_of, wrap
+from meshwright.tensor.gathered import run_gathered, store
+from meshwright.tensor.lists import is_list_operator, run_lists
+from meshwright.tensor.operation import Operation, common_mesh, describe
+from meshwright.tensor.selection import cheapest, keeping
+
+Runner = Callable[[list[Tensor], Sequence[Any], dict[str, Any]], Any]
+Handler = Callable[[Sequence[Any], dict[str, Any]], Any]
+
+_REMEMBERED_CALLS = 4096  # per operator
+
+
+def dispatch(_: type, operator: Operator, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    return _handler(operator)(args, kwargs or {})
+
+
+@functools.cache
+def _handler(operator: Operator) -> Handler:
+    if operator in (aten.detach.default, aten.alias.default):
+        return lambda args, _: wrap(args[0].piece)
+    if is_list_operator(operator):
+        return lambda args, kwargs: run_lists(
+            operator, find_arguments((args, kwargs), Tensor), args, kwargs
+        )
+    if torch.Tag.inplace_view in operator.tags:
+        return functools.partial(_change_sizes, operator)
+    remembered = _remembering(operator)
+    if not may_decompose(operator):
+        return remembered
+
+    def decomposed(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = decompose(operator, args, kwargs)
+        return remembered(args, kwargs) if result is NotImplemented else result
+
+    return decomposed
+
+
+def _remembering(operator: Operator) -> Handler:
+    runners: dict[Hashable, Runner] = {}
+    # An optimizer passes new numbers at every step. To a pointwise rule only a zero matters.
+    any_number = torch.Tag.pointwise in operator.tags
+
+    def key_of(items: Any, tensors: list[Tensor]) -> Hashable:
+        key: list[Hashable] = []
+        for item in items:
+            kind = type(item)
+            if kind is DistTensor:
+                tensors.append(item)
+                key.append(item.piece.spec)
+            elif kind is int:
+                key.append(item)
+            elif kind is list or kind is tuple:
+                key.append(key_of(item, tensors))
+            elif isinstance(item, Tensor):
+                tensors.append(item)
+                strides = item.stride() if item.layout == torch.strided else None
+                key.append((item.shape, item.dtype, strides))
+            elif kind is float:
+                key.append((kind, item == 0 if any_number else repr(item)))
+            else:
+                key.append((kind, None if kind is torch.Generator else item))
+        return tuple(key)
+
+    def handle(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        tensors: list[Tensor] = []
+        key = key_of((*args, *kwargs.items()) if kwargs else args, tensors)
+        runner = runners.get(key)
+        if runner is None:
+            if len(runners) >= _REMEMBERED_CALLS:
+                runners.clear()
+            runner = runners[key] = _runner(operator, tensors, args, kwargs)
+        return runner(tensors, args, kwargs)
+
+    return handle
+
+
+def _runner(
+    operator: Operator, tensors: list[Tensor], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Runner:
+    mesh = common_mesh(operator, tensors)
+    gathered = functools.partial(run_gathered, operator)
+    call = describe(operator, args, kwargs)
+    if call is None or not any(call.outputs):
+        return gathered
+    given = [layout_of(tensor, mesh) for tensor in tensors]
+    device = kwargs.get("device") or next(t.device for t in tensors if isinstance(t, DistTensor))
+    if not written(operator):
+        rule = rule_for(call)
+        if isinstance(rule, Whole) and not is_view(operator):
+            return gathered
+        if ignores_first_input(call):
+            given[0] = gradient_layout(given[0])
+        return Operation(cheapest(rule, mesh, given), given, device)
+    pure = pure_variant(operator)
+    if pure is None:
+        return gathered
+    if written(operator) == ("self",) and isinstance(args[0], DistTensor):
+        pure_call = None if may_decompose(pure) else describe(pure, args, kwargs)
+        sharded = pure_call and keeping(rule_for(pure_call), given[0])
+        if sharded and (sharded.inputs[0] is given[0] or ignores_first_input(sharded.rule.call)):
+            return Operation(sharded, given, device, in_place=operator)
+    return functools.partial(_compute_and_store, operator, pure)
+
+
+def _compute_and_store(
+    operator: Operator, pure: Operator, _: list[Tensor], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    named = named_arguments(operator, args, kwargs)
+    targets = [named[name] for name in written(operator)]
+    result = pure(*args, **{k: v for k, v in kwargs.items() if k not in written(operator)})
+    if len(targets) == 1:
+        return store(targets[0], result)
+    return tuple(map(store, targets, result))
+
+
+def _change_sizes(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """`t_`, `squeeze_` and their like: the tensor becomes a view of what it was."""
+    tensor, pure = args[0], pure_variant(operator)
+    if operator is aten.resize_.default and tuple(args[1]) == tensor.shape:
+        return tensor
+    if pure is None or not is_view(pure) or not isinstance(tensor, DistTensor):
+        raise OperatorError(
+            f"{operator.overloadpacket.__name__} changes a tensor's memory, which a distributed "
+            "tensor does not own in one place.\nUse an operator that returns a new tensor."
+        )
+    tensor.piece = pure(*args, **kwargs).piece
+    spec = tensor.piece.spec
+    internals.set_sizes(tensor, spec.layout.shape, spec.strides, spec.offset)
+    return tensor
+
+
+DistTensor.__torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment]
+DistTensor.refresh = views.refresh

@@ -1,0 +1,145 @@
+"""The distributed tensor."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any, ClassVar, NoReturn
+
+import torch
+from torch import Tensor
+
+from meshwright import internals
+from meshwright.comm import job
+from meshwright.errors import OperatorError
+from meshwright.layout.layout import Layout
+from meshwright.layout.mesh import ProcessMesh
+from meshwright.layout.placements import Placement, to_placements
+from meshwright.tensor.piece import Piece, gather_everywhere, move, spec_of
+
+
+class DistTensor(Tensor):
+    """A tensor with a global shape, of which each rank holds a piece.
+
+    Make one with `shard_tensor`. It works with PyTorch's operators, and a plain tensor among their
+    arguments counts as replicated.
+    """
+
+    piece: Piece
+    refresh: ClassVar[Callable[[Piece], None]]  # set by `dispatch`, as is `__torch_dispatch__`
+    __torch_function__ = internals.no_torch_function  # type: ignore[assignment]
+
+    @property
+    def process_mesh(self) -> ProcessMesh:
+        return self.piece.spec.layout.mesh
+
+    @property
+    def placements(self) -> list[Placement]:
+        return to_placements(self.piece.spec.layout)
+
+    def to_local(self) -> Tensor:
+        """This rank's piece; an empty tensor on a rank outside the mesh."""
+        result: Tensor = _ToLocal.apply(self)
+        return result
+
+    def tolist(self) -> Any:
+        return whole(self).tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return whole(self).requires_grad_(self.requires_grad).numpy(force=force)
+
+    @property
+    def data(self) -> Tensor:  # type: ignore[override]
+        return wrap(self.piece)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        # PyTorch's own setter would swap the sizes and leave the piece behind.
+        if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
+            raise OperatorError(
+                f"A distributed {self.dtype} tensor of shape {tuple(self.shape)} cannot become a "
+                f"{value.dtype} one of shape {tuple(value.shape)} on {value.device}.\n"
+                "Convert or resize the module before it is distributed."
+            )
+        wrap(self.piece).copy_(value.detach())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> DistTensor:
+        result = wrap(Piece(self.piece.spec, local_of(self).clone()))
+        attributes = {name: value for name, value in vars(self).items() if name != "piece"}
+        vars(result).update(copy.deepcopy(attributes, memo))
+        result.requires_grad_(self.requires_grad)
+        result.grad = copy.deepcopy(self.grad, memo) if self.is_leaf else None
+        return result
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise OperatorError(
+            "A distributed tensor cannot be pickled: the file would hold this rank's piece alone.\n"
+            "Call mw.unshard_dtensor(tensor) on all ranks, and save the result."
+        )
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        layout = self.piece.spec.layout
+        held = f"local={self.piece.local}" if job.rank() in layout.mesh else "not on this rank"
+        return f"DistTensor({layout} on {layout.mesh}, {held})"
+
+    def __format__(self, specification: str) -> str:
+        return format(self.item(), specification) if specification else repr(self)
+
+
+def wrap(piece: Piece) -> DistTensor:
+    spec = piece.spec
+    tensor = internals.hollow_tensor(
+        DistTensor, spec.layout.shape, spec.strides, spec.dtype, piece.local.device, spec.offset
+    )
+    tensor.piece = piece
+    return tensor
+
+
+def from_piece(local: Tensor, layout: Layout) -> DistTensor:
+    """Wrap a local tensor, without checks and outside autograd."""
+    return wrap(Piece(spec_of(layout, local.dtype), local))
+
+
+def local_of(tensor: Tensor) -> Tensor:
+    """This rank's data, outside autograd. A plain tensor is its own piece."""
+    if not isinstance(tensor, DistTensor):
+        return tensor.detach()
+    piece = tensor.piece
+    if piece.is_copy:
+        DistTensor.refresh(piece)
+    return piece.local
+
+
+def layout_of(tensor: Tensor, mesh: ProcessMesh) -> Layout:
+    """A tensor's layout. A plain tensor counts as replicated on `mesh`."""
+    return (
+        tensor.piece.spec.layout if isinstance(tensor, DistTensor) else Layout(mesh, tensor.shape)
+    )
+
+
+def local_in(tensor: Tensor, layout: Layout) -> Tensor:
+    """This rank's piece of a plain or distributed tensor under `layout`, outside autograd."""
+    return move(local_of(tensor), layout_of(tensor, layout.mesh), layout)
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """The global value on every rank, outside autograd. It may share the tensor's memory."""
+    if not isinstance(tensor, DistTensor):
+        return tensor.detach()
+    return gather_everywhere(local_of(tensor), tensor.piece.spec.layout).detach()
+
+
+def gradient_layout(layout: Layout) -> Layout:
+    """Each term of a sum gets the whole gradient."""
+    return layout.replace(dict.fromkeys(layout.partial))
+
+
+class _ToLocal(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: DistTensor) -> Tensor:
+        context.layout = tensor.piece.spec.layout
+        return local_of(tensor).detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        return from_piece(gradient, gradient_layout(context.layout))

@@ -1,0 +1,90 @@
+"""The operators on lists of tensors that optimizers use: `_foreach_*` and `_fused_*`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshwright import internals
+from meshwright.comm import job
+from meshwright.internals import Operator
+from meshwright.layout.layout import Layout
+from meshwright.rules.call import named_arguments
+from meshwright.rules.mutation import written
+from meshwright.structure import map_arguments
+from meshwright.tensor import views
+from meshwright.tensor.dist_tensor import DistTensor, from_piece, local_in, local_of, whole
+from meshwright.tensor.gathered import run_gathered
+
+_OPTIMIZERS = {"_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"}
+_NOT_ELEMENTWISE = {"_foreach_max", "_foreach_powsum", "_foreach_mm"}
+
+
+def is_list_operator(operator: Operator) -> bool:
+    name = operator.overloadpacket.__name__
+    return name in _OPTIMIZERS or (name.startswith("_foreach_") and name not in _NOT_ELEMENTWISE)
+
+
+def run_lists(
+    operator: Operator, tensors: list[Tensor], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    """Run on the local pieces, with each row of the lists in the layout of its first tensor."""
+    name = operator.overloadpacket.__name__
+    if name == "_foreach_norm":
+        named = named_arguments(operator, args, kwargs)
+        return [torch.linalg.vector_norm(t, named["ord"], dtype=named["dtype"]) for t in args[0]]
+    columns = [
+        at
+        for at, arg in enumerate(args)
+        if isinstance(arg, list) and arg and isinstance(arg[0], Tensor)
+    ]
+    writes = [at for at in columns if internals.parameters(operator)[at].written]
+    layouts = [t.piece.spec.layout if isinstance(t, DistTensor) else None for t in args[0]]
+    rows = [{at: args[at][row] for at in columns} for row in range(len(layouts))]
+    if "out" in written(operator) or not all(
+        _is_local(row, layout, writes, name in _OPTIMIZERS)
+        for row, layout in zip(rows, layouts, strict=True)
+    ):
+        return run_gathered(operator, tensors, args, kwargs)
+    others = [None if at in columns else arg for at, arg in enumerate(args)]
+    local_args, local_kwargs = map_arguments((others, kwargs), DistTensor, whole)
+    for at in columns:
+        local_args[at] = list(map(_piece, args[at], layouts))
+    results = operator(*local_args, **local_kwargs)
+    for at in writes:
+        for tensor in args[at]:
+            if isinstance(tensor, DistTensor):
+                views.commit(tensor.piece)
+    if results is None:
+        return None
+    pairs = zip(results, layouts, strict=True)
+    return [result if layout is None else from_piece(result, layout) for result, layout in pairs]
+
+
+def _is_local(
+    row: dict[int, Tensor], layout: Layout | None, writes: list[int], fused: bool
+) -> bool:
+    if layout is not None and (layout.partial or job.rank() not in layout.mesh):
+        return False
+    for at, tensor in row.items():
+        own = tensor.piece.spec.layout if isinstance(tensor, DistTensor) else None
+        if tensor.ndim and tensor.shape != row[0].shape:
+            return False
+        # A fused kernel walks all its tensors with one index.
+        if at in writes and (own is not layout or (fused and not _walks_alike(tensor, row[0]))):
+            return False
+    return True
+
+
+def _walks_alike(tensor: Tensor, first: Tensor) -> bool:
+    one, other = local_of(tensor), local_of(first)
+    return one.stride() == other.stride() or (one.is_contiguous() and other.is_contiguous())
+
+
+def _piece(tensor: Tensor, layout: Layout | None) -> Tensor:
+    if layout is not None and tensor.shape == layout.shape:
+        return local_in(tensor, layout)
+    return whole(tensor) if isinstance(tensor, DistTensor) else tensor

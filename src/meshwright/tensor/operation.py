@@ -1,0 +1,163 @@
+"""One call on distributed tensors, worked out once for its shapes and layouts."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshwright import internals, randomness
+from meshwright.comm import job
+from meshwright.comm.transfer import transfer
+from meshwright.errors import LayoutError
+from meshwright.internals import Operator
+from meshwright.kernels.products import substitute
+from meshwright.layout.layout import Layout
+from meshwright.layout.mesh import ProcessMesh
+from meshwright.rules.call import Call, Local
+from meshwright.rules.choice import Sharded
+from meshwright.rules.elementwise import ignores_first_input
+from meshwright.rules.mutation import is_view
+from meshwright.structure import map_arguments
+from meshwright.tensor import views
+from meshwright.tensor.dist_tensor import DistTensor, wrap
+from meshwright.tensor.piece import Origin, Piece, spec_of
+
+
+def common_mesh(operator: Operator, tensors: Sequence[Tensor]) -> ProcessMesh:
+    meshes = list(dict.fromkeys(t.process_mesh for t in tensors if isinstance(t, DistTensor)))
+    if len(meshes) > 1:
+        raise LayoutError(
+            f"The operands of {operator.overloadpacket.__name__} lie on different meshes: "
+            f"{meshes[0]!r} and {meshes[1]!r}.\n"
+            "Move one of them first, with mw.reshard(tensor, mesh, placements)."
+        )
+    return meshes[0]
+
+
+@functools.cache
+def _fake_mode() -> internals.FakeTensorMode:
+    return internals.FakeTensorMode(allow_fallback_kernels=False)
+
+
+def fake_like(tensor: Tensor) -> Tensor:
+    """Under a fake mode, a tensor with the same global sizes and no data."""
+    shape, strides, offset = tensor.shape, tensor.stride(), int(tensor.storage_offset())
+    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    memory = torch.empty(offset + max(span, 0), dtype=tensor.dtype, device=tensor.device)
+    return memory.as_strided(shape, strides, offset)
+
+
+def describe(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
+    """The call with the shapes of its results, or None if only running it can tell them."""
+    try:
+        with _fake_mode():
+            fake_args, fake_kwargs = map_arguments((args, kwargs), Tensor, fake_like)
+            result = operator(*fake_args, **fake_kwargs)
+    except Exception:  # if the arguments are wrong, the real call will say so, and better
+        return None
+    results = result if isinstance(result, list | tuple) else [result]
+    plain = all(r is None or (isinstance(r, Tensor) and r.layout == torch.strided) for r in results)
+    return Call(operator, args, kwargs, result) if plain else None
+
+
+def agreed_seed(mesh: ProcessMesh, generator: torch.Generator | None) -> int:
+    """A seed from the stream of the mesh's first rank. Every rank's stream moves on alike."""
+    own, seed = job.current(), randomness.draw_seed(generator)
+    return own.transport.gather_objects(seed, "draw", mesh.ranks)[0] if own.rank in mesh else seed
+
+
+class Operation:
+    """Reshard the inputs, run the local call and wrap the results.
+
+    With `in_place`, that operator runs instead of the rule's pure one, on its first argument.
+    """
+
+    def __init__(
+        self,
+        sharded: Sharded,
+        given: Sequence[Layout],
+        device: torch.device,
+        in_place: Operator | None = None,
+    ) -> None:
+        self._call = call = sharded.rule.call
+        self._mesh, self._device = sharded.mesh, device
+        self._in_place = in_place is not None
+        self._transfers = [
+            (operand.index, transfer(source, target, operand.dtype))
+            for operand, source, target in zip(call.inputs, given, sharded.inputs, strict=True)
+            if source is not target and (operand.index or not ignores_first_input(call))
+        ]
+        self._specs = [
+            operand and layout and spec_of(layout, operand.dtype, operand.strides, operand.offset)
+            for operand, layout in zip(call.outputs, sharded.outputs, strict=True)
+        ]
+        self._is_view, self._is_random = is_view(call.operator), call.is_random
+        place = sharded.mesh.coordinate(job.rank())
+        self._shard = 0 if place is None else sharded.shard_index(place)
+        self._local: Local | None = None
+        # Where the local call is the global one, it takes the numbers of the call at hand.
+        self._same: Any = None
+        if place is not None:
+            local = sharded.localize(place, device)
+            if local == call.local():
+                self._same = internals.direct(in_place or call.operator)
+            self._local = local if in_place else substitute(local, call.output.dtype, device)
+            if self._local is not local:
+                self._same = None
+        self._is_flat = call.args[: len(call.inputs)] == call.inputs
+
+    def __call__(self, tensors: list[Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        pieces = []
+        for tensor in tensors:
+            if type(tensor) is DistTensor:
+                piece = tensor.piece
+                if piece.is_copy:
+                    views.refresh(piece)
+                pieces.append(piece.local)
+            else:
+                pieces.append(tensor)
+        for index, reshard in self._transfers:
+            (pieces[index],) = reshard(pieces[index])
+        if self._is_random:
+            seed = agreed_seed(self._mesh, kwargs.get("generator")), self._shard
+            kwargs = {name: value for name, value in kwargs.items() if name != "generator"}
+            result = randomness.seeded(seed, self._device, self._compute, pieces, args, kwargs)
+        else:
+            result = self._compute(pieces, args, kwargs)
+        if self._in_place:
+            views.commit(args[0].piece)
+            return args[0]
+        if self._call.returns_one:
+            return self._wrap(0, result, tensors[0])
+        return [self._wrap(index, local, tensors[0]) for index, local in enumerate(result)]
+
+    def _compute(self, pieces: list[Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self._same is not None:
+            if self._is_flat:
+                return self._same(*pieces, *args[len(pieces) :], **kwargs)
+            remaining = iter(pieces)
+            args, kwargs = map_arguments((args, kwargs), Tensor, lambda _: next(remaining))
+            return self._same(*args, **kwargs)
+        if self._local is not None:
+            result = self._local.run(pieces)
+            return pieces[0].copy_(result) if self._in_place else result
+        nothing = [s and torch.empty(0, dtype=s.dtype, device=self._device) for s in self._specs]
+        return nothing[0] if self._call.returns_one else nothing
+
+    def _wrap(self, index: int, local: Tensor | None, first: Any) -> DistTensor | None:
+        spec = self._specs[index]
+        if spec is None or local is None:
+            return None
+        if not self._is_view:
+            return wrap(Piece(spec, local))
+        parent = first.piece
+        shares = not self._transfers and (self._same is not None or _overlap(local, parent.local))
+        return wrap(Piece(spec, local, Origin(parent, self._call, index, shares)))
+
+
+def _overlap(view: Tensor, base: Tensor) -> bool:
+    return not view.numel() or view.untyped_storage() is base.untyped_storage()
