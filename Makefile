@@ -22,4 +22,5 @@ test: lint
 	$(BIN)/pytest
 
 benchmark: $(INSTALLED)
-	$(BIN)/meshwright run -n 2 benchmarks/step.py
+	$(BIN)/python benchmarks/step.py
+	$(BIN)/python benchmarks/picks.py

@@ -1,6 +1,7 @@
 """Automatic parallel training of PyTorch models."""
 
 from meshwright.comm.job import device, init, rank, world_size
+from meshwright.comm.pool import spawn
 from meshwright.data.loader import DistLoader
 from meshwright.errors import (
     ArgumentError,
@@ -57,6 +58,7 @@ __all__ = [
     "rank",
     "reshard",
     "shard_tensor",
+    "spawn",
     "to_static",
     "unshard_dtensor",
     "world_size",

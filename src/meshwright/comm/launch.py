@@ -15,11 +15,13 @@ import torch.distributed as dist
 from meshwright.comm.job import CORES_VARIABLE
 from meshwright.errors import ArgumentError
 
-_LOOPBACK = "127.0.0.1"
+LOOPBACK = "127.0.0.1"
 
 
 def rank_environment(count: int) -> dict[str, str]:
     """Variables that divide this host's cores among `count` ranks, and keep them on loopback."""
+    if not isinstance(count, int) or count < 1:
+        raise ArgumentError(f"The number of ranks must be a whole number from 1, but is {count!r}.")
     usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     # Two threads of one core share its arithmetic units, so a rank gets a thread per core.
     threads = usable * (psutil.cpu_count(logical=False) or usable) // (os.cpu_count() or usable)
@@ -34,9 +36,9 @@ def rank_environment(count: int) -> dict[str, str]:
 
 def loopback_store() -> dist.TCPStore:
     """Where the ranks meet. Left to itself, a store would listen on every interface."""
-    listener = socket.create_server((_LOOPBACK, 0))
+    listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]
-    return dist.TCPStore(_LOOPBACK, port, is_master=True, master_listen_fd=listener.detach())
+    return dist.TCPStore(LOOPBACK, port, is_master=True, master_listen_fd=listener.detach())
 
 
 @contextmanager
@@ -58,13 +60,11 @@ def launch(count: int, arguments: Sequence[str]) -> dict[int, int]:
     from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStoreInfo
     from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
-    if count < 1:
-        raise ArgumentError(f"The number of ranks must be at least 1, but is {count}.")
     store = loopback_store()
 
     class Loopback(StaticTCPRendezvous):
         def next_rendezvous(self) -> RendezvousInfo:
-            address = RendezvousStoreInfo(_LOOPBACK, store.port)
+            address = RendezvousStoreInfo(LOOPBACK, store.port)
             return RendezvousInfo(dist.PrefixStore(self.run_id, store), 0, 1, address)
 
     spec = WorkerSpec(
@@ -72,7 +72,7 @@ def launch(count: int, arguments: Sequence[str]) -> dict[int, int]:
         local_world_size=count,
         entrypoint=sys.executable,
         args=("-u", *arguments),
-        rdzv_handler=Loopback(_LOOPBACK, store.port, 0, 1, uuid.uuid4().hex, timeout=600),
+        rdzv_handler=Loopback(LOOPBACK, store.port, 0, 1, uuid.uuid4().hex, timeout=600),
         max_restarts=0,
     )
     with _environment(rank_environment(count)):

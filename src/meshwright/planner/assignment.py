@@ -83,10 +83,7 @@ class Assignment:
 
     def seconds(self, costs: Costs) -> float:
         graph, operator = self.graph, functools.cache(costs.operator)
-        total = sum(
-            costs.residence(self.inputs[value], value.dtype.itemsize, value in graph.gradients)
-            for value in graph.state
-        )
+        total = sum(costs.residence(at, value, graph) for value, at in self.inputs.items())
         for item in self.schedule(costs):
             if isinstance(item, Node):
                 total += operator(self.nodes[item])

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from meshwright.graph.graph import Graph, Value
 from meshwright.layout.boxes import window_offset
 from meshwright.layout.layout import Layout
 from meshwright.layout.route import route
@@ -99,12 +100,13 @@ class Costs:
     def is_window(self, residence: Residence) -> bool:
         return self.cluster.shares_memory and residence.fits_window
 
-    def residence(self, residence: Residence, itemsize: int, trained: bool) -> float:
+    def residence(self, residence: Residence, value: Value, graph: Graph) -> float:
         """Gathering an input for the step, and updating it afterwards."""
-        stored, cluster = residence.stored, self.cluster
-        seconds = 0.0 if self.is_window(residence) else self.route(*residence, itemsize, True)
-        if not stored.is_replicated:
+        stored, cluster, itemsize = residence.stored, self.cluster, value.dtype.itemsize
+        is_state = value in graph.state
+        seconds = 0.0 if self.is_window(residence) and is_state else self.route(*residence, itemsize, True)
+        if is_state and not stored.is_replicated:
             seconds += _CALLS_PER_SHARD * cluster.call_seconds
-        if trained:
+        if value in graph.gradients:
             seconds += _UPDATE_PASSES * stored.largest * itemsize / cluster.memory_bandwidth
         return seconds

@@ -81,6 +81,11 @@ class Factors:
         for node in graph.nodes:
             if node.inputs and self.weights.issuperset(node.inputs):
                 self.weights.update(node.outputs)
+        # The matrices that products use, and the parameters behind them.
+        self.multiplied: set[Value] = set()
+        for node in reversed(graph.nodes):
+            if node.rule.flops or not self.multiplied.isdisjoint(node.outputs):
+                self.multiplied.update(v for v in node.inputs if v in self.weights and len(v.shape) > 1)
 
     def weight_cuts(self, node: Node) -> list[Cut]:
         """For a product with a weight, the cuts that split that weight."""

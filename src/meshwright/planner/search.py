@@ -137,7 +137,7 @@ def _traffic(assignment: Assignment, costs: Costs) -> tuple[TrafficRow, ...]:
     moves = [
         (value, *at, "parameters")
         for value, at in assignment.inputs.items()
-        if not costs.is_window(at)
+        if value in assignment.graph.state and not costs.is_window(at)
     ]
     gradients, phase = set(assignment.graph.gradients.values()), "forward"
     for item in assignment.schedule(costs):

@@ -21,7 +21,7 @@ from meshwright.planner.solver import Problem, solve
 from meshwright.rules.choice import Option, Sharded, carries
 from meshwright.rules.rule import Rule
 
-# "dp": the batch is split. "tp": products with a weight are split. None: anything goes.
+# "dp": the batch is split. "tp": products with a weight are split. None: either, node by node.
 Role = Literal["dp", "tp"] | None
 
 
@@ -105,10 +105,11 @@ class Space:
         others: tuple[Option, ...] = (None, *carries(node.rule))
         if role == "dp":
             return tuple(samples) or others
-        if role == "tp" and (of_weight := factors.weight_cuts(node)):
+        of_weight = factors.weight_cuts(node)
+        if role == "tp" and of_weight:
             return tuple(sorted(of_weight))
         cuts = sorted(factors.all.cuts[node], key=lambda cut: (cut not in samples, cut[:3]))
-        return (*others, *cuts)
+        return tuple(cuts) if of_weight else (*others, *cuts)
 
     def _price_choices(
         self, rule: Rule, options: tuple[tuple[Option, ...], ...]
@@ -125,18 +126,17 @@ class Space:
         return choices, [self._costs.operator(sharded) for sharded in choices], layouts
 
     def _add_input(self, value: Value, part: Hashable) -> None:
-        trained = value in self._graph.gradients
         if value in self._fixed:
             options: Sequence[Residence] = [self._fixed[value]]
         elif value in self._graph.state:
-            options = self._parameter_options(value, trained)
+            options = self._parameter_options(value, value in self._graph.gradients)
         else:
             split = sample_splits(self._graph).get(value)
             layouts = self._layouts(value, lambda role: [split] if role == "dp" else [split, None])
-            options = [Residence(layout, layout) for layout in layouts]
-        itemsize = value.dtype.itemsize
-        is_state = value in self._graph.state
-        seconds = [self._costs.residence(o, itemsize, trained) if is_state else 0 for o in options]
+            # The loader deals out the samples over all ranks.
+            dealt = Layout(self._mesh, value.shape, [split] * self._mesh.ndim)
+            options = [Residence(dealt, layout) for layout in layouts]
+        seconds = [self._costs.residence(option, value, self._graph) for option in options]
         variable = self._variable((part, tuple(options)), seconds)
         self._inputs[value] = variable, options
         self._sources[value] = _End(variable, tuple(option.read for option in options))
@@ -152,8 +152,10 @@ class Space:
             None,
             *sorted(self._factors.all.splits[value], key=lambda s: s[:3]),
         ]
+        in_product = value in self._factors.multiplied and len(splits) > 1
+        states = {"dp": [None], "tp": splits[1:] if in_product else splits, None: splits}
         options = []
-        for read in self._layouts(value, lambda role: [None] if role == "dp" else splits):
+        for read in self._layouts(value, states.__getitem__):
             axes = [a for a, role in enumerate(self._roles) if role != "tp" and not read.states[a]]
             stored = shard_further(read, axes)
             wanted = trained or self._sharding == 3

@@ -1,0 +1,135 @@
+"""Ranks on this host that run the functions they are sent, one after another."""
+
+from __future__ import annotations
+
+import math
+import multiprocessing.connection as pipes
+import os
+import pickle
+import subprocess
+import sys
+import time
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self, TypeVar
+
+import cloudpickle
+
+from meshwright.comm import job
+from meshwright.comm.launch import LOOPBACK, loopback_store, rank_environment
+from meshwright.errors import RankError
+
+Result = TypeVar("Result")
+
+_GRACE_SECONDS = 2  # for the other ranks to report, once one has failed
+_SERVE = (
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    "from meshwright.comm.pool import serve; serve(int(sys.argv[1]))"
+)
+
+
+class RankPool:
+    """Starting a rank takes seconds, so tests and benchmarks keep theirs. A failure closes it."""
+
+    def __init__(self, count: int, environment: Mapping[str, str] | None = None) -> None:
+        shared = {**os.environ, **rank_environment(count), **(environment or {})}
+        self._store = loopback_store()
+        shared |= {
+            "MASTER_ADDR": LOOPBACK,
+            "MASTER_PORT": str(self._store.port),
+            "TORCHELASTIC_USE_AGENT_STORE": "True",  # so rank 0 does not host another
+            "TORCHELASTIC_RESTART_COUNT": "0",
+            "WORLD_SIZE": str(count),
+            "LOCAL_WORLD_SIZE": str(count),
+        }
+        self._pipes: list[pipes.Connection] = []
+        self._processes: list[subprocess.Popen[bytes]] = []
+        for rank in range(count):
+            ours, theirs = pipes.Pipe()
+            command = [sys.executable, "-u", "-c", _SERVE, str(theirs.fileno()), *sys.path]
+            variables = {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)}
+            with theirs:
+                process = subprocess.Popen(command, env=variables, pass_fds=[theirs.fileno()])
+            self._pipes.append(ours)
+            self._processes.append(process)
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._processes)
+
+    def run(self, function: Callable[..., Result], *args: Any, **kwargs: Any) -> list[Result]:
+        """Call `function` on every rank, and return the results in rank order."""
+        message = cloudpickle.dumps((function, args, kwargs))
+        try:
+            for pipe in self._pipes:
+                pipe.send_bytes(message)
+            return self._collect()
+        except BaseException:
+            self.close(wait=0)
+            raise
+
+    def _collect(self) -> list[Any]:
+        results: dict[int, Any] = {}
+        failures: list[tuple[float, int, str]] = []
+        waiting, deadline = dict(zip(self._pipes, range(len(self._pipes)), strict=True)), math.inf
+        while waiting and time.monotonic() < deadline:
+            for pipe in pipes.wait(list(waiting), timeout=0.2):
+                assert isinstance(pipe, pipes.Connection)
+                rank = waiting.pop(pipe)
+                try:
+                    failed_at, results[rank] = pickle.loads(pipe.recv_bytes())
+                except (EOFError, OSError):
+                    failed_at, results[rank] = 0, f"It exited with {self._processes[rank].wait()}."
+                if failed_at is not None:
+                    failures.append((failed_at, rank, results[rank]))
+                    deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+        if failures:
+            _, rank, text = min(failures)
+            raise RankError(f"Rank {rank} failed first.\n{text}")
+        return [results[rank] for rank in range(len(results))]
+
+    def close(self, wait: float = 30) -> None:
+        for pipe in self._pipes:
+            pipe.close()
+        deadline = time.monotonic() + wait
+        for process in self._processes:
+            try:
+                process.wait(max(deadline - time.monotonic(), 0))
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+        self._pipes, self._processes = [], []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def serve(descriptor: int) -> None:
+    """The life of a rank. It ends when the pool closes the pipe, or its process dies."""
+    pipe = pipes.Connection(descriptor)
+    job.init()
+    while True:
+        try:
+            message = pipe.recv_bytes()
+        except EOFError:
+            return
+        try:
+            function, args, kwargs = pickle.loads(message)
+            reply = cloudpickle.dumps((None, function(*args, **kwargs)))
+        except BaseException:
+            reply = cloudpickle.dumps((time.monotonic(), traceback.format_exc()))
+        pipe.send_bytes(reply)
+
+
+def spawn(fn: Callable[..., Result], nprocs: int, args: Sequence[Any] = ()) -> list[Result]:
+    """Run `fn(*args)` on `nprocs` new ranks, and return their results in rank order.
+
+    >>> import meshwright as mw
+    >>> spawn(mw.rank, 2)
+    [0, 1]
+    """
+    with RankPool(nprocs) as pool:
+        return pool.run(fn, *args)
