@@ -41,7 +41,9 @@ def plain(model, batch):
 
 
 def own_rows(batch):
-    return {name: rows.chunk(dist.get_world_size())[dist.get_rank()] for name, rows in batch.items()}
+    return {
+        name: rows.chunk(dist.get_world_size())[dist.get_rank()] for name, rows in batch.items()
+    }
 
 
 def ddp(model, batch):
@@ -80,12 +82,17 @@ def tensor_parallel(model, batch):
                 block.set_submodule(name, as_linear(block.get_submodule(name)))
             columns, rows = ["attn.c_attn", "mlp.c_fc"], ["attn.c_proj", "mlp.c_proj"]
         else:
-            columns = [f"self_attn.{kind}_proj" for kind in "qkv"] + ["mlp.gate_proj", "mlp.up_proj"]
+            columns = [f"self_attn.{kind}_proj" for kind in "qkv"] + [
+                "mlp.gate_proj",
+                "mlp.up_proj",
+            ]
             rows = ["self_attn.o_proj", "mlp.down_proj"]
         styles = {name: ColwiseParallel() for name in columns}
         parallelize_module(block, mesh, styles | {name: RowwiseParallel() for name in rows})
     tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
-    embedding = next(name for name, part in model.named_modules() if part is model.get_input_embeddings())
+    embedding = next(
+        name for name, part in model.named_modules() if part is model.get_input_embeddings()
+    )
     styles = {
         embedding: RowwiseParallel(input_layouts=Replicate()),
         "lm_head": ColwiseParallel(output_layouts=Replicate()),

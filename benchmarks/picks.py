@@ -9,7 +9,9 @@ from race import CORES, race
 from meshwright.report.table import table
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("workloads", nargs="*", default=["narrow-mlp", "wide-mlp", "llama-5m", "llama-68m"])
+parser.add_argument(
+    "workloads", nargs="*", default=["narrow-mlp", "wide-mlp", "llama-5m", "llama-68m"]
+)
 parser.add_argument("--ranks", type=int, default=min(CORES, 2))
 parser.add_argument("--turns", type=int, default=7)
 parser.add_argument("--steps", type=int, default=5, help="timed steps in a turn")

@@ -12,8 +12,11 @@ from workloads import WORKLOADS
 
 from meshwright.comm.pool import RankPool
 
-# Everyone gets an allocator that keeps freed memory, and so takes no page faults.
-TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+# Everyone gets an allocator that keeps freed memory and uses huge pages.
+_SETTINGS = {"mmap_max": 0, "trim_threshold": 1 << 40, "mxfast": 0, "tcache_count": 0, "hugetlb": 1}
+TUNED_ALLOCATOR = {
+    "GLIBC_TUNABLES": ":".join(f"glibc.malloc.{k}={v}" for k, v in _SETTINGS.items())
+}
 CORES = len(os.sched_getaffinity(0))
 
 _steps = {}
@@ -33,7 +36,7 @@ class Result:
 
 def prepare(workload, contender):
     step = _steps["current"] = contender(*WORKLOADS[workload].build())
-    losses = [float(step()) for _ in range(4)]
+    losses = [float(step()) for _ in range(5)]
     return losses[0], getattr(step, "plan", None)
 
 

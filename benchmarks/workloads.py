@@ -27,7 +27,9 @@ def text(samples: int, length: int, vocabulary: int) -> Callable[[], dict[str, t
     return batch
 
 
-def llama(width: int, inner: int, heads: int, vocabulary: int, samples: int, length: int) -> Workload:
+def llama(
+    width: int, inner: int, heads: int, vocabulary: int, samples: int, length: int
+) -> Workload:
     config = hf.LlamaConfig(
         hidden_size=width,
         intermediate_size=inner,
@@ -40,7 +42,9 @@ def llama(width: int, inner: int, heads: int, vocabulary: int, samples: int, len
 
 
 def gpt2(samples: int, length: int) -> Workload:
-    config = hf.GPT2Config(n_layer=6, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, use_cache=False)
+    config = hf.GPT2Config(
+        n_layer=6, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, use_cache=False
+    )
     return Workload(lambda: hf.GPT2LMHeadModel(config), text(samples, length, config.vocab_size))
 
 

@@ -29,6 +29,8 @@ def rank_environment(count: int) -> dict[str, str]:
         "OMP_NUM_THREADS": str(max(threads // count, 1)),
         "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
     }
+    # Slivers in glibc's thread cache keep freed tensors from being reused, so the heap would creep.
+    defaults["GLIBC_TUNABLES"] = "glibc.malloc.tcache_count=0"
     if "OMP_NUM_THREADS" not in os.environ:
         defaults[CORES_VARIABLE] = str(threads // count)
     return {name: os.environ.get(name, value) for name, value in defaults.items()}

@@ -104,7 +104,11 @@ class Costs:
         """Gathering an input for the step, and updating it afterwards."""
         stored, cluster, itemsize = residence.stored, self.cluster, value.dtype.itemsize
         is_state = value in graph.state
-        seconds = 0.0 if self.is_window(residence) and is_state else self.route(*residence, itemsize, True)
+        seconds = (
+            0.0
+            if self.is_window(residence) and is_state
+            else self.route(*residence, itemsize, True)
+        )
         if is_state and not stored.is_replicated:
             seconds += _CALLS_PER_SHARD * cluster.call_seconds
         if value in graph.gradients:

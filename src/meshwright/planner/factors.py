@@ -85,7 +85,9 @@ class Factors:
         self.multiplied: set[Value] = set()
         for node in reversed(graph.nodes):
             if node.rule.flops or not self.multiplied.isdisjoint(node.outputs):
-                self.multiplied.update(v for v in node.inputs if v in self.weights and len(v.shape) > 1)
+                self.multiplied.update(
+                    v for v in node.inputs if v in self.weights and len(v.shape) > 1
+                )
 
     def weight_cuts(self, node: Node) -> list[Cut]:
         """For a product with a weight, the cuts that split that weight."""

@@ -13,7 +13,7 @@ from meshwright.comm import job
 from meshwright.graph.capture import Captured
 from meshwright.graph.listing import compile_function, write_function
 from meshwright.graph.task import Batch
-from meshwright.kernels import products
+from meshwright.kernels import allocator, products
 from meshwright.parallel.state import Residences
 from meshwright.planner.assignment import Assignment
 from meshwright.planner.costs import Costs
@@ -23,6 +23,8 @@ from meshwright.runtime.lowering import lower
 from meshwright.structure import fill
 from meshwright.tensor.dist_tensor import from_piece, local_in
 from meshwright.tensor.operation import agreed_seed
+
+_HEAP_SLACK = 3
 
 
 class Outcome(NamedTuple):
@@ -40,6 +42,7 @@ class Program:
     ) -> None:
         self.captured, self.plan, self.steps = captured, plan, 0
         self._assignment, graph = assignment, captured.graph
+        allocator.expect(_HEAP_SLACK * (plan.peak_bytes or 0))
         lowered = lower(assignment, costs)
         products.tune(lowered.products)
         statements, outputs = reuse_memory(*lowered[:3])
