@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import logging
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeVar, cast
@@ -26,6 +28,8 @@ Subclass = TypeVar("Subclass", bound=torch.Tensor)
 NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 
 no_torch_function = torch._C._disabled_torch_function_impl
+_DATA: Any = vars(torch._C.TensorBase)["data"]
+_make_wrapper = torch.Tensor._make_wrapper_subclass
 
 
 class Parameter(NamedTuple):
@@ -91,15 +95,45 @@ def hollow_tensor(
     offset: int = 0,
 ) -> Subclass:
     """An instance of a tensor subclass that has sizes, but no storage."""
-    return torch.Tensor._make_wrapper_subclass(  # type: ignore[return-value]
-        cls, shape, strides, offset, None, dtype, torch.strided, device
-    )
+    return _make_wrapper(cls, shape, strides, offset, None, dtype, torch.strided, device)
 
 
-def set_sizes(tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int], at: int) -> None:
-    """Change the sizes of a hollow tensor, as `t_` or `squeeze_` must."""
-    with torch._C._DisableTorchDispatch():
-        torch.Tensor.as_strided_(tensor, shape, strides, at)
+def convert_assigned_data(convert: Callable[[Any], Any]) -> None:
+    """Have `tensor.data = value` take `convert(value)`, for every plain tensor.
+
+    PyTorch offers no hook here, and a tensor that takes over hollow data crashes the process.
+    """
+
+    class Data(property):
+        __name__ = "data"
+
+    base: Any = torch.Tensor
+    base.data = Data(_DATA.__get__, lambda tensor, value: _DATA.__set__(tensor, convert(value)))
+
+
+def copy_sizes(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Change the sizes of a hollow tensor to another's, as `t_` or `squeeze_` must."""
+    _DATA.__set__(tensor, other)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How often the tensor has been written to."""
+    return tensor._version
+
+
+def global_module_hooks() -> list[dict[int, Any]]:
+    hooks = vars(torch.nn.modules.module)
+    return [value for name, value in hooks.items() if re.fullmatch("_global_.*ward.*_hooks", name)]
+
+
+def quiet_fake_mode() -> FakeTensorMode:
+    """PyTorch logs a traceback whenever a fake operator fails. We report the failure ourselves."""
+    logging.getLogger(FakeTensor.__module__).addFilter(_has_no_traceback)
+    return FakeTensorMode(allow_fallback_kernels=False)
+
+
+def _has_no_traceback(record: logging.LogRecord) -> bool:
+    return not record.exc_info
 
 
 def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
@@ -112,7 +146,7 @@ def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
     tensor.__class__, other.__class__ = type(other), type(tensor)
     tensor.__dict__, other.__dict__ = {**vars(tensor), **vars(other)}, vars(tensor)
     torch._C._swap_tensor_impl(tensor, other)
-    tensor._is_param = is_parameter  # type: ignore[attr-defined]
+    tensor._is_param = is_parameter
     if hooks is not None:
         tensor._backward_hooks = hooks
     if late_hooks is not None:

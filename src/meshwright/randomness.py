@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -26,14 +26,22 @@ class RandomState(NamedTuple):
         numpy = (name, np.asarray(keys).tobytes(), *rest)
         return cls(torch.get_rng_state().numpy().tobytes(), random.getstate(), numpy)
 
-    def digest(self) -> int:
-        return xxhash.xxh3_64_intdigest(self.pytorch + pickle.dumps(self[1:]))
+    def digests(self) -> list[int]:
+        return [xxhash.xxh3_64_intdigest(pickle.dumps(stream)) for stream in self]
+
+    def where(self, conditions: Iterable[bool], other: RandomState) -> RandomState:
+        """Each stream from this state if its condition holds, and else from `other`."""
+        return RandomState(
+            *(a if c else b for a, b, c in zip(self, other, conditions, strict=True))
+        )
 
     def install(self) -> None:
         torch.set_rng_state(torch.frombuffer(bytearray(self.pytorch), dtype=torch.uint8))
         random.setstate(self.python)
-        name, keys, *rest = self.numpy
-        np.random.set_state((name, np.frombuffer(keys, dtype=np.uint32), *rest))
+        name, keys, position, has_gauss, gauss = self.numpy
+        np.random.set_state(
+            (name, np.frombuffer(keys, dtype=np.uint32), position, has_gauss, gauss)
+        )
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import copy
 import enum
 import pickle
 import types
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,7 +34,7 @@ def replace(item: Any, kind: type | tuple[type, ...], function: Callable[[Any], 
     def visit(item: Any) -> Any:
         if isinstance(item, kind):
             return function(item)
-        if isinstance(item, _ATOMS) or isinstance(item, _OPAQUE):
+        if isinstance(item, _ATOMS + _OPAQUE):
             return item
         if id(item) not in done:
             done[id(item)] = (item, item)  # a cycle ends here
@@ -117,6 +117,15 @@ def data_digest(tensors: Sequence[torch.Tensor]) -> int:
         values = tensor.detach().to_dense().cpu().resolve_conj().contiguous().view(-1)
         state.update(values.as_strided(values.shape, (1,)).view(torch.uint8).numpy().data)
     return state.intdigest()
+
+
+def is_aliased(tensor: torch.Tensor, among: Iterable[torch.Tensor]) -> bool:
+    """Whether more than one of the tensors, `tensor` included, lie in its memory."""
+    plain = (torch.Tensor, torch.nn.Parameter)
+    if type(tensor) not in plain:
+        return False
+    others = [other for other in among if type(other) in plain and other.layout == torch.strided]
+    return sum(other.untyped_storage() is tensor.untyped_storage() for other in others) > 1
 
 
 def map_arguments(item: Any, kind: type, function: Callable[[Any], Any]) -> Any:

@@ -33,6 +33,8 @@ def run(
         failures = launch(ranks, [str(script), *(arguments or [])])
     except SignalException as stop:
         raise typer.Exit(128 + stop.sigval) from None
+    # The agent stops the other ranks once one has failed; those are no cause.
+    failures = {r: code for r, code in failures.items() if code != -signal.SIGTERM} or failures
     for rank, code in failures.items():
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
         typer.echo(f"meshwright: rank {rank} {how}", err=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -13,7 +14,7 @@ from meshwright.randomness import RandomState
 def following_rank_zero() -> Iterator[None]:
     """In the block, every rank draws rank 0's random numbers.
 
-    A rank whose streams were rank 0's moves on with it. Any other gets its own back afterwards.
+    A stream that was equal to rank 0's moves on with it. Any other is put back afterwards.
     """
     if job.world_size() == 1:
         yield
@@ -26,4 +27,4 @@ def following_rank_zero() -> Iterator[None]:
         yield
     finally:
         if leader != own:
-            own.install()
+            RandomState.read().where(map(operator.eq, leader, own), own).install()

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import atexit
 import os
+import threading
+import time
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -16,6 +18,7 @@ from meshwright.comm.transport import Transport
 from meshwright.errors import CommunicationError
 
 TRANSPORT_VARIABLE = "MESHWRIGHT_TRANSPORT"
+LAUNCHER_VARIABLE = "MESHWRIGHT_LAUNCHER"
 CORES_VARIABLE = "MESHWRIGHT_CORES_PER_RANK"
 
 
@@ -46,6 +49,8 @@ def init(timeout: float | timedelta | None = None) -> None:
     limit = timedelta(seconds=timeout) if isinstance(timeout, int | float) else timeout
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     _take_cores(local_rank)
+    if LAUNCHER_VARIABLE in os.environ:
+        _follow_launcher(int(os.environ.pop(LAUNCHER_VARIABLE)))
     own_device = torch.device("cpu")
     if torch.cuda.is_available():
         own_device = torch.device("cuda", local_rank % torch.cuda.device_count())
@@ -64,6 +69,18 @@ def _take_cores(local_rank: int) -> None:
     if count and hasattr(os, "sched_setaffinity"):
         cores = sorted(os.sched_getaffinity(0))[local_rank * count :][:count]
         os.sched_setaffinity(0, cores or os.sched_getaffinity(0))
+
+
+def _follow_launcher(pid: int) -> None:
+    """A launcher that is killed cannot stop its ranks, so they watch it."""
+
+    def watch() -> None:
+        while os.getppid() == pid:
+            time.sleep(0.5)
+        os._exit(1)
+
+    if os.getppid() == pid:
+        threading.Thread(target=watch, name="meshwright-watch", daemon=True).start()
 
 
 def _connect(own: int, size: int, own_device: torch.device, limit: timedelta | None) -> Transport:

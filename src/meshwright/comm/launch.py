@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import psutil
-import torch.distributed as dist
+from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 
-from meshwright.comm.job import CORES_VARIABLE
+from meshwright.comm.job import CORES_VARIABLE, LAUNCHER_VARIABLE
 from meshwright.errors import ArgumentError
 
 LOOPBACK = "127.0.0.1"
@@ -33,14 +33,15 @@ def rank_environment(count: int) -> dict[str, str]:
     defaults["GLIBC_TUNABLES"] = "glibc.malloc.tcache_count=0"
     if "OMP_NUM_THREADS" not in os.environ:
         defaults[CORES_VARIABLE] = str(threads // count)
-    return {name: os.environ.get(name, value) for name, value in defaults.items()}
+    variables = {name: os.environ.get(name, value) for name, value in defaults.items()}
+    return variables | {LAUNCHER_VARIABLE: str(os.getpid())}
 
 
-def loopback_store() -> dist.TCPStore:
+def loopback_store() -> TCPStore:
     """Where the ranks meet. Left to itself, a store would listen on every interface."""
     listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]
-    return dist.TCPStore(LOOPBACK, port, is_master=True, master_listen_fd=listener.detach())
+    return TCPStore(LOOPBACK, port, is_master=True, master_listen_fd=listener.detach())
 
 
 @contextmanager
@@ -67,7 +68,7 @@ def launch(count: int, arguments: Sequence[str]) -> dict[int, int]:
     class Loopback(StaticTCPRendezvous):
         def next_rendezvous(self) -> RendezvousInfo:
             address = RendezvousStoreInfo(LOOPBACK, store.port)
-            return RendezvousInfo(dist.PrefixStore(self.run_id, store), 0, 1, address)
+            return RendezvousInfo(PrefixStore(self.run_id, store), 0, 1, address)
 
     spec = WorkerSpec(
         role="meshwright",

@@ -171,13 +171,12 @@ class Transport(ABC):
             tensors = [torch.empty(shape, dtype=dtype, device=at) for shape, dtype, at in kinds]
         if tensors:
             self.broadcast_into(tensors, name)
-        return item if self.rank == 0 else fill(template, tensors)  # type: ignore[no-any-return]
+        return item if self.rank == 0 else fill(template, tensors)
 
     def broadcast_into(self, tensors: Sequence[Tensor], name: str) -> None:
         """Overwrite `tensors` with rank 0's."""
-        parcels = dict.fromkeys(
-            self.peers if self.rank == 0 else [0], [t.detach() for t in tensors]
-        )
+        data = [tensor.detach() for tensor in tensors]
+        parcels = dict.fromkeys(self.peers if self.rank == 0 else [0], data)
         self.exchange(fingerprint(name), *((parcels, {}) if self.rank == 0 else ({}, parcels)))()
 
     @contextlib.contextmanager
@@ -238,7 +237,7 @@ class Transport(ABC):
     def _gone(peer: int, detail: str) -> CommunicationError:
         return CommunicationError(
             f"Rank {peer} {detail} while this rank waited for it.\n"
-            "Look for its error above; if it had none, it made fewer collective calls than this one."
+            "Look for its error above; if it had none, it made fewer collective calls."
         )
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from meshwright.comm import job
@@ -14,19 +15,24 @@ from meshwright.comm.agreement import following_rank_zero
 from meshwright.data import checks
 from meshwright.data.shares import join_shares, reader_of_shares
 from meshwright.errors import LoaderError
+from meshwright.graph.python_state import Snapshot
 from meshwright.layout.layout import split_along
 from meshwright.layout.mesh import ProcessMesh
 from meshwright.randomness import RandomState
 from meshwright.structure import replace
 from meshwright.tensor.dist_tensor import DistTensor, from_piece, local_in
 
-_END = object()
+# Gives the next batch in a list, or an empty list at the end.
+Read = Callable[[], list[Any]]
 
 
-class _Peeked(NamedTuple):
+class _Begun(NamedTuple):
+    """A stream whose first batch has been read, and the state around that moment."""
+
     batches: Iterator[Any]
-    before: Any
-    after: Any
+    source: Snapshot
+    before: RandomState
+    after: RandomState
 
 
 class DistLoader:
@@ -49,24 +55,13 @@ class DistLoader:
             )
         self.loader = loader
         self.mesh: ProcessMesh | None = None  # of the batches' tensors; by default, all ranks
-        self._peeked: _Peeked | None = None
-        self._shares: DataLoader[Any] | None = None
-        self._is_indexed = isinstance(loader, DataLoader) and not isinstance(
-            loader.dataset, IterableDataset
-        )
-        self._must_compare = not self._is_indexed
+        self._begun: _Begun | None = None
+        self._must_compare = not _is_indexed(loader)
         if job.world_size() > 1 and isinstance(loader, DataLoader):
             with job.current().transport.together():
-                checks.check_sampler(loader)
-                if self._is_indexed:
-                    checks.check_dataset(loader)
+                checks.check_loader(loader)
                 job.current().transport.barrier("make a loader")
-            if (
-                self._is_indexed
-                and loader.batch_sampler is not None
-                and loader.collate_fn is default_collate
-            ):
-                self._shares = reader_of_shares(loader)
+        self._shares = _shares_of(loader)
 
     def __len__(self) -> int:
         return len(self.loader)  # type: ignore[arg-type]
@@ -81,97 +76,105 @@ class DistLoader:
 
     def peek(self) -> Any:
         """The first batch. It is not lost, and no random state is consumed."""
-        before = self._chance()
-        batches = self._batches()
-        first = next(batches, _END)
-        if first is _END:
+        before, loader = RandomState.read(), self.loader
+        order = checks.order_state(loader) if _is_indexed(loader) else None
+        restarts = isinstance(loader, Sequence) or (order is not None and not order.iterators)
+        if order is not None and restarts:
+            # Workers that persist would keep the data set as it is now.
+            loader = copy.copy(loader)
+            vars(loader)["persistent_workers"] = False
+        batches = self._batches(loader, _shares_of(loader))
+        first = list(itertools.islice(batches, 1))
+        if not first:
             raise LoaderError("The loader is empty.\nCheck the data set, and drop_last.")
-        self._peeked = _Peeked(itertools.chain([first], batches), before, self._chance())
-        self._install(before)
-        return first
+        if not restarts:
+            rest = itertools.chain(first, batches)
+            self._begun = _Begun(rest, self._source(), before, RandomState.read())
+        elif order is not None:
+            order.restore()
+        before.install()
+        return first[0]
+
+    def _source(self) -> Snapshot:
+        return Snapshot(source=getattr(self.loader, "dataset", self.loader))
 
     def __iter__(self) -> Iterator[Any]:
-        peeked, self._peeked = self._peeked, None
-        batches = None
-        if peeked is not None:
-            undisturbed = job.current().transport.broadcast(
-                self._chance() == peeked.before, "iterate"
-            )
-            if undisturbed and not isinstance(self.loader, Sequence):
-                if self._chance() == peeked.before:
-                    self._install(peeked.after)
-                batches = peeked.batches
-            elif not self._is_indexed and not isinstance(self.loader, Sequence):
-                batches = peeked.batches  # a stream may have no way back to its start
-        del peeked  # stops its workers, unless they go on
-        return (replace(batch, DistTensor, self._onto_mesh) for batch in batches or self._batches())
+        begun, self._begun = self._begun, None
+        if begun is not None:
+            # A stream may have no way back to its start, so it goes on, unless it was set anew.
+            goes_on = begun.source.holds() or bool(begun.source.iterators)
+            if job.current().transport.broadcast(goes_on, "iterate"):
+                if RandomState.read() == begun.before:
+                    begun.after.install()
+                return map(self._onto_mesh, begun.batches)
+        return map(self._onto_mesh, self._batches(self.loader, self._shares))
 
-    def _chance(self) -> tuple[Any, ...]:
-        """All that the order of the batches depends on."""
-        sampler = getattr(self.loader, "sampler", None)
-        states = [generator.get_state().tolist() for generator in self._generators()]
-        return RandomState.read(), states, getattr(sampler, "epoch", None)
+    def _onto_mesh(self, batch: Any) -> Any:
+        def move(tensor: DistTensor) -> DistTensor:
+            layout = split_along(self.mesh or tensor.process_mesh, tensor.shape, 0)
+            return from_piece(local_in(tensor, layout), layout)
 
-    def _generators(self) -> list[torch.Generator]:
-        owners = self.loader, getattr(self.loader, "sampler", None)
-        found = (getattr(owner, "generator", None) for owner in owners)
-        return [generator for generator in found if isinstance(generator, torch.Generator)]
+        return batch if self._shares is None else replace(batch, DistTensor, move)
 
-    def _install(self, chance: tuple[Any, ...]) -> None:
-        chance[0].install()
-        for generator, state in zip(self._generators(), chance[1], strict=True):
-            generator.set_state(torch.tensor(state, dtype=torch.uint8))
-
-    def _onto_mesh(self, tensor: DistTensor) -> DistTensor:
-        if self._shares is None or self.mesh in (None, tensor.process_mesh):
-            return tensor
-        assert self.mesh is not None
-        layout = split_along(self.mesh, tensor.shape, 0)
-        return from_piece(local_in(tensor, layout), layout)
-
-    def _batches(self) -> Iterator[Any]:
-        if job.world_size() == 1:
-            return iter(self.loader)
-        return _in_step(self._from_shares() if self._shares is not None else self._from_rank_zero())
-
-    def _from_shares(self) -> Iterator[Any]:
-        assert self._shares is not None
-        for own_share in self._shares:
-            yield join_shares(own_share)
-
-    def _from_rank_zero(self) -> Iterator[Any]:
+    def _batches(self, loader: Iterable[Any], shares: Iterable[Any] | None) -> Iterator[Any]:
         own = job.current()
-        compare, self._must_compare = self._must_compare, False
-        if compare:
-            # Under rank 0's random state, an honest stream starts alike everywhere.
-            with following_rank_zero():
-                batches = iter(self.loader)
-                first = list(itertools.islice(batches, 1))
-            checks.require_alike(checks.content(first), "the loader's first batch")
-            batches = itertools.chain(first, batches)
-        else:
-            batches = iter(self.loader if own.rank == 0 else ())
-        while True:
-            found = list(itertools.islice(batches, 1 if own.rank == 0 else 0))
-            if not (found := own.transport.broadcast(found, "next batch")):
-                return
-            yield found[0]
+        if own.size == 1:
+            return iter(loader)
+        source: Iterator[Any] | None = None
+
+        def read() -> list[Any]:
+            nonlocal source
+            if source is None:
+                source = self._open(loader) if shares is None else iter(shares)
+            if shares is not None:
+                return [join_shares(own_share) for own_share in itertools.islice(source, 1)]
+            found = list(itertools.islice(source, 1 if own.rank == 0 else 0))
+            return own.transport.broadcast(found, "next batch")
+
+        return _InStep(read)
+
+    def _open(self, loader: Iterable[Any]) -> Iterator[Any]:
+        if not self._must_compare:
+            return iter(loader if job.rank() == 0 else ())
+        self._must_compare = False
+        # Under rank 0's random state, a stream of the global batches starts alike everywhere.
+        with following_rank_zero():
+            batches = iter(loader)
+            first = list(itertools.islice(batches, 1))
+        checks.require_alike(checks.content(first), "the loader's first batch")
+        return itertools.chain(first, batches)
 
 
-def _in_step(batches: Iterator[Any]) -> Iterator[Any]:
-    """An error in reading is raised on all ranks, and those that were seeded alike stay so."""
-    own = job.current()
-    while True:
+def _is_indexed(loader: Any) -> bool:
+    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+
+
+def _shares_of(loader: Any) -> DataLoader[Any] | None:
+    if job.world_size() > 1 and _is_indexed(loader) and loader.collate_fn is default_collate:
+        return None if loader.batch_sampler is None else reader_of_shares(loader)
+    return None
+
+
+class _InStep:
+    """An error in reading is raised on all ranks, and ranks that were seeded alike stay so.
+
+    It is no generator, because a `DataLoader` goes on after a sample that fails.
+    """
+
+    def __init__(self, read: Read) -> None:
+        self._read = read
+
+    def __iter__(self) -> _InStep:
+        return self
+
+    def __next__(self) -> Any:
+        own, before = job.current(), RandomState.read()
         with own.transport.together():
-            before = RandomState.read()
-            batch = next(batches, _END)
-            after = RandomState.read()
-            moved = after if own.rank == 0 and after != before else None
-            leader, moved = own.transport.gather_objects((before.digest(), moved), "read a batch")[
-                0
-            ]
-        if own.rank and leader == before.digest():
-            (moved or before).install()
-        if batch is _END:
-            return
-        yield batch
+            found, after = self._read(), RandomState.read()
+            news = before.digests(), after if own.rank == 0 and after != before else None
+            leader, moved = own.transport.gather_objects(news, "read a batch")[0]
+        if own.rank and (moved or after != before):
+            (moved or before).where(map(operator.eq, leader, news[0]), after).install()
+        if not found:
+            raise StopIteration
+        return found[0]

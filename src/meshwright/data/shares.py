@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -52,6 +53,12 @@ class _Orders:
             yield _Order(indices[start : start + length], seed if own.rank else None)
 
 
+def read_samples(dataset: Any, indices: Sequence[Any]) -> Any:
+    if getattr(dataset, "__getitems__", None):
+        return dataset.__getitems__(indices)
+    return [dataset[index] for index in indices]
+
+
 class _Shares(Dataset[Any]):
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
@@ -60,9 +67,7 @@ class _Shares(Dataset[Any]):
         if not order.indices:
             return None
         with contextlib.nullcontext() if order.seed is None else randomness.preserved(order.seed):
-            if getattr(self._dataset, "__getitems__", None):
-                return default_collate(self._dataset.__getitems__(order.indices))
-            return default_collate([self._dataset[index] for index in order.indices])
+            return default_collate(read_samples(self._dataset, order.indices))
 
     def __getattr__(self, name: str) -> Any:
         # A `worker_init_fn` expects the user's data set behind `get_worker_info().dataset`.
@@ -81,12 +86,12 @@ def _unchanged(item: Any) -> Any:
 
 
 def reader_of_shares(loader: DataLoader[Any]) -> DataLoader[Any]:
-    """A loader with the same settings, which yields this rank's shares, or None for an empty one."""
+    """A loader with the same settings that yields this rank's shares; None for an empty one."""
     settings = "num_workers pin_memory timeout worker_init_fn multiprocessing_context generator"
     settings += " prefetch_factor persistent_workers"
     return DataLoader(
         _Shares(loader.dataset),
-        sampler=_Orders(loader.batch_sampler),  # type: ignore[arg-type]
+        sampler=_Orders(loader.batch_sampler),
         batch_size=None,
         collate_fn=_unchanged,
         **{name: getattr(loader, name) for name in settings.split()},
@@ -100,17 +105,19 @@ def join_shares(own_share: Any) -> Any:
     kinds = [(tuple(tensor.shape), tensor.dtype) for tensor in tensors]
     shares = [s for s in own.transport.gather_objects((template, kinds), "join shares") if s[0]]
     first = shares[0][1]
-    if len({tuple((shape[1:], dtype) for shape, dtype in kinds) for _, kinds in shares}) > 1:
+    if len({tuple(shape[1:] for shape, _ in kinds) for _, kinds in shares}) > 1:
         raise LoaderError(
-            f"The samples of one batch differ in shape or dtype: the ranks read "
-            f"{[kinds for _, kinds in shares]}.\nPad them to one size, in the data set or in a collate_fn."
+            f"The samples of one batch differ in shape: the ranks read "
+            f"{[kinds for _, kinds in shares]}.\n"
+            "Pad them to one size, in the data set or in a collate_fn."
         )
     joined = []
-    for index, (shape, dtype) in enumerate(first):
+    for index, (shape, _) in enumerate(first):
+        dtype = functools.reduce(torch.promote_types, (kinds[index][1] for _, kinds in shares))
         rows = sum(kinds[index][0][0] for _, kinds in shares)
         local = tensors[index] if tensors else torch.empty((0, *shape[1:]), dtype=dtype)
         layout = split_along(mesh, (rows, *shape[1:]), 0)
-        joined.append(from_piece(local.to(own.device, non_blocking=True), layout))
+        joined.append(from_piece(local.to(own.device, dtype, non_blocking=True), layout))
     return fill(_join_strings([template for template, _ in shares]), joined)
 
 

@@ -48,13 +48,15 @@ class Builder:
         if key not in self._nodes:
             node = self._nodes[key] = Node(rule, inputs, [], scope, backward, draw)
             name = rule.call.name.strip("_")
-            node.outputs = [o and Value(name, o.shape, o.dtype, node) for o in rule.call.outputs]
+            node.outputs = [
+                Value(name, o.shape, o.dtype, node) if o else None for o in rule.call.outputs
+            ]
             self.graph.nodes.append(node)
         return self._nodes[key].outputs
 
     def evaluate(self, value: Value) -> Tensor | None:
         """The data of a value that is the same in every step, or None."""
-        known: dict[Value | None, Tensor] = dict(self.constants)
+        known: dict[Value | None, Tensor] = dict(self.constants.items())
         needed, nodes = {value}, []
         for node in reversed(self.graph.nodes):
             if not needed.isdisjoint(node.outputs):

@@ -16,13 +16,14 @@ from torch.nn.modules import module as module_hooks
 
 from meshwright import internals, randomness
 from meshwright.errors import CaptureError, MeshwrightError
+from meshwright.graph.function_modes import Tracing
 from meshwright.graph.graph import Graph
 from meshwright.graph.python_state import Snapshot
-from meshwright.graph.recorder import TRACING_SEED, PythonReads, Recorder
+from meshwright.graph.recorder import TRACING_SEED, Recorder
 from meshwright.graph.source_lines import blame, blame_function, blame_name
 from meshwright.graph.task import Batch, Task
 from meshwright.randomness import RandomState
-from meshwright.structure import flatten
+from meshwright.structure import flatten, is_aliased
 from meshwright.tensor.dist_tensor import whole
 
 _RANDOM_NAMES = ("random", "rand", "randint", "uniform", "choice", "shuffle", "sample", "gauss")
@@ -55,25 +56,29 @@ def _kinds(graph: Graph) -> list[Any]:
 
 
 def named_tensors(module: torch.nn.Module, loss: object) -> dict[str, Tensor]:
-    """The parameters, buffers and plain tensor attributes of the module and of the loss."""
+    """The parameters, buffers and tensor attributes of every module that a step can reach."""
     found: dict[int, tuple[str, Tensor]] = {}
-    for prefix, root in ("", module), ("loss", loss):
-        if isinstance(root, torch.nn.Module):
-            attributes = (
-                (f"{path}.{name}".lstrip("."), value)
-                for path, owner in root.named_modules(prefix=prefix)
-                for name, value in vars(owner).items()
-                if isinstance(value, Tensor) and value.is_leaf
-            )
-            owned = root.named_parameters(prefix), root.named_buffers(prefix), attributes
-            for name, tensor in itertools.chain(*owned):
-                found.setdefault(id(tensor), (name, tensor))
+    reached = Snapshot(module, loss=loss).modules | Snapshot(loss, model=module).modules
+    others = ((".".join(map(str, path)), owner) for path, owner in reached.items())
+    for prefix, owner in itertools.chain(module.named_modules(), others):
+        attributes = ((n, v) for n, v in vars(owner).items() if isinstance(v, Tensor) and v.is_leaf)
+        owned = (
+            owner.named_parameters(recurse=False),
+            owner.named_buffers(recurse=False),
+            attributes,
+        )
+        for name, tensor in itertools.chain(*owned):
+            found.setdefault(id(tensor), (f"{prefix}.{name}".lstrip("."), tensor))
     return dict(found.values())
+
+
+def snapshot_of(task: Task) -> Snapshot:
+    return Snapshot(model=task.module, loss=task.loss, hooks=internals.global_module_hooks())
 
 
 def capture(task: Task, batch: Batch, device: torch.device) -> Captured:
     """Trace one step. It changes no tensor, consumes no random state and sends nothing."""
-    before = Snapshot(model=task.module, loss=task.loss)
+    before = snapshot_of(task)
     for path in before.iterators:
         raise CaptureError(_about(before, path, "it can reach the iterator"))
     try:
@@ -81,11 +86,14 @@ def capture(task: Task, batch: Batch, device: torch.device) -> Captured:
         settled = before
         if not before.holds():
             # One change is fine if it does not recur, and if it leaves the step as it was.
-            settled, first = Snapshot(model=task.module, loss=task.loss), graph
-            change = _about(before, next(before.changes(), ()), "its first step sets")
+            settled, first = snapshot_of(task), graph
+            path = next(before.changes(), ())
+            change = _about(before, path, "its first step sets")
             try:
                 graph, _ = _trace(task, batch, device, before)
             except CaptureError:
+                if before.has_rebound_a_tensor():
+                    raise CaptureError(_about(before, path, "every step replaces")) from None
                 raise SettlingError(change) from None
             for path in settled.changes():
                 raise CaptureError(_about(before, path, "every step changes"))
@@ -142,7 +150,7 @@ def _run(task: Task, batch: Batch, recorder: Recorder) -> None:
     inputs = [recorder.new_input("batch", tensor) for tensor in batch.tensors]
     graph.batch, graph.batch_dims = [value for value, _ in inputs], batch.dims
     with torch.inference_mode(False), torch.set_grad_enabled(task.mode == "train"), recorder:
-        with PythonReads(recorder):
+        with Tracing(recorder):
             loss, outputs = task(batch.build([fake for _, fake in inputs]))
         results, graph.result_template = flatten((loss, outputs))
         graph.results = [recorder.value_of(result) for result in results]
@@ -153,6 +161,8 @@ def _run(task: Task, batch: Batch, recorder: Recorder) -> None:
         if handle.value is not value:
             if isinstance(graph.state.get(value), torch.nn.Parameter):
                 raise CaptureError(f"it writes to the parameter {value.name}")
+            if value in graph.state and is_aliased(graph.state[value], graph.state.values()):
+                raise CaptureError(f"it writes to {value.name}, whose memory another tensor shares")
             graph.updates[value] = handle.value
     graph.prune()
 
@@ -203,7 +213,7 @@ def _no_cast_cache() -> Iterator[None]:
 
 def rehearse(task: Task, batch: Batch) -> None:
     """Run the forward on real tensors and undo it, to learn whether the batch fits at all."""
-    state = Snapshot(model=task.module, loss=task.loss)
+    state = snapshot_of(task)
     buffers = [(buffer, buffer.clone()) for buffer in task.module.buffers()]
     try:
         with randomness.preserved(), torch.set_grad_enabled(task.mode == "train"):

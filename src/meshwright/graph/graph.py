@@ -92,7 +92,7 @@ class Graph:
             Statement.of(
                 node.call.local(),
                 [names[value] for value in node.inputs],
-                [value and names[value] for value in node.outputs],
+                [names[value] if value else None for value in node.outputs],
                 unpack=not node.call.returns_one,
                 section=section(node),
             )

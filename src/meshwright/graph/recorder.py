@@ -14,7 +14,6 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from meshwright import internals, randomness
 from meshwright.errors import CaptureError
@@ -25,7 +24,7 @@ from meshwright.internals import FakeTensor, Operator
 from meshwright.rules.call import Call, is_random, named_arguments
 from meshwright.rules.decompositions import decompose, may_decompose
 from meshwright.rules.elementwise import ignores_first_input
-from meshwright.rules.mutation import is_view, pure_variant, write_back, written
+from meshwright.rules.mutation import is_view, pure_variant, run_pure, write_back, written
 from meshwright.rules.rule import aten
 from meshwright.structure import find_arguments, map_arguments
 from meshwright.tensor.operation import fake_like
@@ -52,14 +51,14 @@ class _Handle:
 
 class Recorder(internals.TorchDispatchMode):
     def __init__(self, names: dict[int, str], device: torch.device) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.builder = Builder()
         self.scopes = [""]
         self.refusal: CaptureError | None = None
         self.fakes: list[weakref.ref[Tensor]] = []
         self.input_handles: dict[Value, _Handle] = {}
         self._names, self._device = names, device
-        self._fake_mode = internals.FakeTensorMode(allow_fallback_kernels=False)
+        self._fake_mode = internals.quiet_fake_mode()
         self._real: dict[int, tuple[Tensor, Tensor]] = {}
         self._forward_scopes: dict[int, str] = {}
         self._draws: dict[int, int] = {}
@@ -188,7 +187,7 @@ class Recorder(internals.TorchDispatchMode):
         parent = self._handle(tensors[0]) if is_view(operator) else None
         for position, (fake, value) in enumerate(zip(results, values, strict=True)):
             if value is not None:
-                view = parent and _View(parent, rule.call, position)
+                view = _View(parent, rule.call, position) if parent else None
                 writes = parent.writes if parent else [0]
                 self._attach(fake, _Handle(value, writes, writes[0], view))
         return result
@@ -215,7 +214,7 @@ class Recorder(internals.TorchDispatchMode):
         if not is_random(operator):
             self._run_fake(operator, args, kwargs)  # raises what the real write would
         with self:
-            result = pure(*args, **{k: v for k, v in kwargs.items() if k not in written(operator)})
+            result = run_pure(operator, args, kwargs)
             for target, new in zip(targets, result if len(targets) > 1 else [result], strict=True):
                 self._assign(self._handle(target), new.to(target.dtype))
         return targets[0] if len(targets) == 1 else tuple(targets)
@@ -238,29 +237,8 @@ class Recorder(internals.TorchDispatchMode):
         tensor, pure = args[0], pure_variant(operator)
         if pure is None or not is_view(pure) or not isinstance(tensor, FakeTensor):
             self.refuse(f"it changes a tensor's memory with {operator.overloadpacket.__name__}")
-        handle = self._handle(self._record(pure, args, kwargs))
+        with self:
+            handle = self._handle(pure(*args, **kwargs))
         self._run_fake(operator, args, kwargs)
         self._attach(tensor, handle)
         return tensor
-
-
-class PythonReads(TorchFunctionMode):
-    """Catches what never reaches the dispatcher, and so would be frozen or lost without a word."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
-        self._recorder = recorder
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        name = getattr(function, "__name__", "")
-        if name in ("tolist", "numpy", "__array__", "__repr__", "__format__"):
-            data = self._recorder.constant(args[0])
-            with internals.outside_modes():
-                return function(data, *args[1:], **kwargs or {})
-        if name in ("register_hook", "retain_grad", "backward"):
-            self._recorder.refuse(f"it calls {name}")
-        if name == "__set__" and function.__self__.__name__ in ("data", "grad"):
-            self._recorder.refuse(f"it assigns to a tensor's .{function.__self__.__name__}")
-        return function(*args, **kwargs or {})

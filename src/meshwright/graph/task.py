@@ -29,7 +29,7 @@ class Batch:
         if not isinstance(batch, Tensor | tuple | list | Mapping):
             raise BatchError(
                 f"A batch must be a tensor, a tuple, a list or a mapping, but this one is of type "
-                f"{type(batch).__name__}.\nWrap it in a tuple, or return one from the collate function."
+                f"{type(batch).__name__}.\nReturn one of those from the collate function."
             )
         tensors, template = flatten(batch)
         sizes = collections.Counter(tensor.shape[0] for tensor in tensors if tensor.ndim)
@@ -60,9 +60,9 @@ class Batch:
         ):
             return error
         misfit = BatchError(
-            f"The batch does not fit the model: {type(error).__name__}: {error}\n"
-            f"The batch is {self}. Check its shapes, dtypes and values; with a loss, the last item "
-            "of a tuple is the label, and a mapping is passed as keyword arguments."
+            f"The model failed on this batch: {type(error).__name__}: {error}\n"
+            f"The batch is {self}. Check that its shapes, dtypes and values fit the model. With a "
+            "loss, the last item of a tuple is the label; a mapping is passed by keywords."
         )
         misfit.__cause__ = error
         return misfit

@@ -153,7 +153,7 @@ def moves(step: Step, rank: int) -> Moves:
 
 
 def window_offset(shard: Layout, gathered: Layout, rank: int) -> int | None:
-    """Where a rank's shard starts within its gathered block, if it is one unbroken stretch of it."""
+    """Where a rank's shard starts within its gathered block, if it is one unbroken stretch."""
     place = shard.mesh.coordinate(rank)
     assert place is not None
     elements = math.prod(shard.local_shape(place))

@@ -20,6 +20,13 @@ def parameters_of(optimizer: Optimizer | None) -> list[Tensor]:
     return [p for group in optimizer.param_groups for p in group["params"]] if optimizer else []
 
 
+def hyperparameters(optimizer: Optimizer | None) -> list[Any]:
+    """The plain values in the parameter groups, on which all ranks must agree."""
+    groups = optimizer.param_groups if optimizer else []
+    plain = (int, float, tuple)
+    return [{k: v for k, v in group.items() if isinstance(v, plain)} for group in groups]
+
+
 def state_copies(optimizer: Optimizer | None) -> int:
     """About how many tensors of a parameter's size the optimizer keeps for it."""
     if isinstance(optimizer, SGD):

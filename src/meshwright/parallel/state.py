@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,36 +13,10 @@ from meshwright import internals
 from meshwright.comm import job
 from meshwright.comm.transfer import Batched
 from meshwright.comm.transport import aligned
-from meshwright.errors import ModelError
 from meshwright.layout.boxes import window_offset
 from meshwright.layout.layout import Layout
 from meshwright.planner.costs import Residence
 from meshwright.tensor.dist_tensor import DistTensor, from_piece, local_in, local_of, whole
-
-
-def copy_from_rank_zero(tensors: Mapping[str, Tensor]) -> None:
-    """Ranks may have built different random weights. They must have built the same shapes."""
-    transport = job.current().transport
-    kinds = {name: f"{t.dtype} of shape {tuple(t.shape)}" for name, t in tensors.items()}
-    first, *others = transport.gather_objects(kinds, "compare models")
-    for rank, other in enumerate(others, 1):
-        for name in {**first, **other}:
-            if first.get(name) != other.get(name):
-                raise ModelError(
-                    f"{name} is {first.get(name, 'missing')} on rank 0, but "
-                    f"{other.get(name, 'missing')} on rank {rank}.\nBuild the same model on all ranks."
-                )
-    plain = [tensors[name] for name in first if not isinstance(tensors[name], DistTensor)]
-    dense = [_without_repeats(t.detach()) for t in plain if t.layout == torch.strided]
-    transport.broadcast_into(dense, "copy the model")
-
-
-def _without_repeats(tensor: Tensor) -> Tensor:
-    """An expanded tensor cannot be written to as a whole."""
-    for dim, stride in enumerate(tensor.stride()):
-        if stride == 0 and tensor.shape[dim] > 1:
-            tensor = tensor.narrow(dim, 0, 1)
-    return tensor
 
 
 def in_layout(tensor: Tensor, layout: Layout | None) -> Tensor:

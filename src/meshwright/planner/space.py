@@ -153,7 +153,11 @@ class Space:
             *sorted(self._factors.all.splits[value], key=lambda s: s[:3]),
         ]
         in_product = value in self._factors.multiplied and len(splits) > 1
-        states = {"dp": [None], "tp": splits[1:] if in_product else splits, None: splits}
+        states: dict[Role, Sequence[AxisState]] = {
+            "dp": [None],
+            "tp": splits[1:] if in_product else splits,
+            None: splits,
+        }
         options = []
         for read in self._layouts(value, states.__getitem__):
             axes = [a for a, role in enumerate(self._roles) if role != "tp" and not read.states[a]]
@@ -189,7 +193,7 @@ class Space:
 
 
 def shard_further(layout: Layout, axes: Sequence[int]) -> Layout:
-    """Split over `axes` too: within each block, and along the first dimension that is long enough."""
+    """Split over `axes` too: within each block, along the first dimension that is long enough."""
     if not axes or not layout.shape:
         return layout
     reached = [1] * len(layout.shape)

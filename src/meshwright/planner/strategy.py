@@ -69,7 +69,7 @@ class Strategy:
             choices = "; ".join(f"dp={dp}, tp={tp}" for dp, tp in pairs)
             raise StrategyError(
                 f"{', '.join(f'{name}={pin}' for name, pin in pins.items())} does not fit a job of "
-                f"{ranks} {'rank' if ranks == 1 else 'ranks'}: dp times tp must be the number of ranks.\n"
+                f"{ranks} {'rank' if ranks == 1 else 'ranks'}: dp times tp must equal that.\n"
                 f"Use one of: {choices}. Or start the script with: meshwright run -n "
                 f"{math.prod(pins.values())}."
             )

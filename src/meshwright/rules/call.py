@@ -123,11 +123,11 @@ def named_arguments(
     }
 
 
-def freeze(item: Any, describe: Callable[[torch.Tensor], Hashable]) -> Hashable:
+def freeze(item: Any, describe: Callable[[torch.Tensor], Hashable]) -> Any:
     """Arguments as a key. `1`, `1.0` and `True` differ, and so do `0.0` and `-0.0`."""
     kind = type(item)
     if kind is int:
-        return item  # type: ignore[no-any-return]
+        return item
     if isinstance(item, torch.Tensor):
         return describe(item)
     if isinstance(item, list | tuple):

@@ -70,7 +70,7 @@ class Sharded:
     def __init__(self, rule: Rule, mesh: ProcessMesh, choice: Choice) -> None:
         self.rule, self.mesh, self.choice = rule, mesh, choice
         self.inputs = [self._input(operand) for operand in rule.call.inputs]
-        self.outputs = [output and self._output(output) for output in rule.call.outputs]
+        self.outputs = [self._output(output) if output else None for output in rule.call.outputs]
         # The labels as the dimensions of one tensor, which is the work that the ranks share.
         sites = {label: Site(dim, 1) for dim, label in enumerate(rule.labels)}
         states = [split_of(sites, option) if isinstance(option, Cut) else None for option in choice]

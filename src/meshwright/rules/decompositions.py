@@ -11,7 +11,8 @@ from torch import Tensor
 
 from meshwright import internals
 from meshwright.internals import Operator
-from meshwright.rules.call import is_random, named_arguments
+from meshwright.rules.bodies import is_dense
+from meshwright.rules.call import Operand, is_random, named_arguments
 from meshwright.rules.losses import MEAN, SUM
 from meshwright.rules.rule import aten, builder_for
 
@@ -149,6 +150,23 @@ def _convolution_backward(gradient: Tensor, image: Tensor, weight: Tensor, *sett
         mask = [*wanted[:2], False]
         results = aten.convolution_backward(gradient, image, weight, None, *geometry, mask)[:2]
     return *results, gradient.sum(_channels(gradient)[0])
+
+
+@_decomposes(aten.as_strided.default)
+def _as_strided(
+    tensor: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None
+) -> Any:
+    """A view of all the elements, each once, is a reshape between two permutations."""
+    given = Operand.of(0, tensor)
+    wanted = Operand(0, tuple(size), tensor.dtype, tuple(stride), given.offset)
+    is_whole = offset in (None, given.offset) and given.numel == wanted.numel > 0
+    if not (is_whole and is_dense(given) and is_dense(wanted)):
+        return NotImplemented
+    before, after = (
+        sorted(range(o.ndim), key=lambda dim: -o.strides[dim]) for o in (given, wanted)
+    )
+    in_memory_order = tensor.permute(before).view([size[dim] for dim in after])
+    return in_memory_order.permute([after.index(dim) for dim in range(len(after))])
 
 
 @_decomposes(aten.linalg_vector_norm.default)

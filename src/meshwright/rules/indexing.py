@@ -6,7 +6,7 @@ import torch
 
 from meshwright.rules import bodies
 from meshwright.rules.call import Call, Local
-from meshwright.rules.rule import Block, Dimension, Rule, numbered, rule, wrap
+from meshwright.rules.rule import Block, Dimension, Dimensions, Rule, numbered, rule, wrap
 
 
 @rule("embedding")
@@ -52,7 +52,7 @@ def advanced_index(call: Call) -> Rule | None:
     rest: list[Dimension] = [label for label in table if label]
     at = indexed[0] if indexed[-1] - indexed[0] == len(indexed) - 1 else 0
     picked = rest[:at] + chosen + rest[at:]
-    inputs = {"self": table, "indices": chosen, "values": picked}
+    inputs: dict[str, Dimensions] = {"self": table, "indices": chosen, "values": picked}
     if not writes:
         return Rule(call, inputs, [picked], linear=["self"])
     summed = picks if adds and source.dtype != torch.bool else []

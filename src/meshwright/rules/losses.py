@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from meshwright.rules.call import Call
-from meshwright.rules.rule import Rule, numbered, rule
+from meshwright.rules.rule import Dimensions, Rule, numbered, rule
 
 NONE, MEAN, SUM = 0, 1, 2  # the values of ATen's `reduction` argument
 
@@ -34,7 +34,7 @@ def negative_log_likelihood(call: Call) -> Rule | None:
         return None
     samples = numbered(call["target"].ndim)
     scores = [samples[0], None, *samples[1:]]
-    inputs = {"self": scores, "target": samples, "grad_output": samples}
+    inputs: dict[str, Dimensions] = {"self": scores, "target": samples, "grad_output": samples}
     if not forward:
         return Rule(call, inputs, [scores])
     if call["reduction"] == NONE:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from meshwright import internals
 from meshwright.internals import Operator
-from meshwright.rules.call import Call
+from meshwright.layout.boxes import contiguous_strides
+from meshwright.rules.call import Call, named_arguments
 from meshwright.rules.rule import aten
 from meshwright.rules.shapes import permutation
 
@@ -54,6 +56,26 @@ def pure_variant(operator: Operator) -> Operator | None:
     return None
 
 
+def spell_out(
+    operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """A write's arguments for its pure variant, which may lack the write's defaults."""
+    named = named_arguments(operator, args, kwargs)
+    positional = [
+        named[item.name] for item in internals.parameters(operator) if not item.keyword_only
+    ]
+    return positional, {
+        name: value for name, value in kwargs.items() if name not in written(operator)
+    }
+
+
+def run_pure(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """What a call would write."""
+    pure, (args, kwargs) = pure_variant(operator), spell_out(operator, args, kwargs)
+    assert pure is not None
+    return pure(*args, **kwargs)
+
+
 def write_back(view: Call, index: int, base: Tensor, value: Tensor) -> Tensor | None:
     """What `base` becomes when result `index` of a view of it is given `value`.
 
@@ -74,6 +96,10 @@ def write_back(view: Call, index: int, base: Tensor, value: Tensor) -> Tensor | 
         dim = view["dim"]
         start = sum(part.shape[dim] for part in view.outputs[:index] if part)
         return torch.slice_scatter(base, value, dim, start, start + value.shape[dim])
+    if name == "as_strided" and view.inputs[0].strides == contiguous_strides(base.shape):
+        first = view.inputs[0].offset
+        skip = 0 if view["storage_offset"] is None else view["storage_offset"] - first
+        return torch.as_strided_scatter(base.clone(), value, view["size"], view["stride"], skip)
     if name == "expand" and base.numel() == value.numel():
         return value.reshape(base.shape)
     return _INVERSES[name](value.contiguous()) if name in _INVERSES else None

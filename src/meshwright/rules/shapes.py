@@ -33,6 +33,8 @@ def same(call: Call) -> Rule:
 @rule("_conj _neg_view")
 def lazy_sign(call: Call) -> Rule:
     """Computed at once: below the dispatcher, nothing would honour the lazy flag."""
+    if not call.inputs:
+        return Rule(call, {}, [])  # of a number
     eager = aten.conj_physical.default if call.name == "_conj" else aten.neg.default
     return except_along(call, [], local=lambda _: Local(eager, call.args, {}))
 

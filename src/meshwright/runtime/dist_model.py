@@ -13,14 +13,16 @@ from torch.optim import Optimizer
 from meshwright.comm import job
 from meshwright.data.loader import DistLoader
 from meshwright.errors import BatchError, CaptureError, ModeError
+from meshwright.graph.capture import named_tensors
 from meshwright.graph.listing import Listing
 from meshwright.graph.task import Batch, Mode, Task
 from meshwright.parallel import optimizer as updates
+from meshwright.parallel.replicas import Replicas
 from meshwright.planner.plan import Plan
 from meshwright.planner.strategy import Strategy
 from meshwright.runtime.engine import Engine
 from meshwright.runtime.planning import Planning
-from meshwright.runtime.program import Program
+from meshwright.runtime.program import Outcome, Program
 from meshwright.tensor.gathered import store
 
 
@@ -36,8 +38,9 @@ class DistModel:
         loss: Callable[..., Any] | None,
         optimizer: Optimizer | None,
         strategy: Strategy,
-        batch_dims: Any = None,
-        loader: DistLoader | None = None,
+        batch_dims: Any,
+        loader: DistLoader | None,
+        replicas: Replicas,
     ) -> None:
         self.module, self.loss, self.optimizer, self.strategy = module, loss, optimizer, strategy
         self.grad_norm: Tensor | None = None
@@ -46,13 +49,18 @@ class DistModel:
         )
         if self.mode != "train":
             module.eval()
-        self._batch_dims, self._loader = batch_dims, loader
-        self._engine = Engine(Planning(strategy, self._parameters, updates.state_copies(optimizer)))
+        self._batch_dims, self._loader, self._replicas = batch_dims, loader, replicas
+        self._engine = Engine(
+            Planning(strategy, self._parameters, updates.state_copies(optimizer)), replicas
+        )
         self._example: Any = None  # a batch to capture other modes with
-        self._labelled_length: int | None = None
+        self._label: tuple[int, Any] | None = (
+            None  # the length of a labelled batch, and its label's kind
+        )
         if loader is not None:
             self._remember(loader.peek(), labelled=True)
             self._prepare(self.mode)
+        replicas.mark(self._parameters())
 
     def train(self, mode: bool = True) -> Self:
         """Steps run forward, backward and the update, and return the loss."""
@@ -90,18 +98,17 @@ class DistModel:
         with transport.together():
             given = _one_batch(batch, named)
             task = Task(self.module, self.loss, self.mode, outputs and self.mode != "predict")
-            outcome = self._engine.run(task, self._batch(given, self.mode), parameters)
+            if not self._replicas.knows(parameters):
+                self._replicas.adopt(model_state(self.module, self.loss, self.optimizer))
+            settings = {"update": update, "groups": updates.hyperparameters(self.optimizer)}
+            outcome = self._engine.run(task, self._batch(given, self.mode), parameters, settings)
             # From here on no rank reads a parameter, and none has failed.
             transport.barrier("end a step")
+            self._apply(outcome, parameters, update)
+            transport.barrier("end an update")
+        self._replicas.mark(parameters)
         self._follow_plan()
         self._remember(given, labelled=self.mode != "predict")
-        with torch.no_grad():
-            for target, value in outcome.writes:
-                store(target, value)
-            for parameter, gradient in outcome.gradients:
-                updates.add_gradient(parameter, gradient)
-        if self.mode == "train" and update:
-            self._update(parameters)
         if self.mode == "predict":
             return outcome.outputs
         return (outcome.loss, outcome.outputs) if outputs else outcome.loss
@@ -110,10 +117,16 @@ class DistModel:
         if labelled or self._example is None:
             self._example = batch
         if labelled and isinstance(batch, tuple | list):
-            self._labelled_length = len(batch)
+            self._label = len(batch), _kind(batch[-1])
 
-    def _update(self, parameters: list[Tensor]) -> None:
-        assert self.optimizer is not None
+    def _apply(self, outcome: Outcome, parameters: list[Tensor], update: bool) -> None:
+        with torch.no_grad():
+            for target, value in outcome.writes:
+                store(target, value)
+            for parameter, gradient in outcome.gradients:
+                updates.add_gradient(parameter, gradient)
+        if self.mode != "train" or not update or self.optimizer is None:
+            return
         if self.strategy.clip_grad_norm is not None:
             self.grad_norm = updates.clip_gradients(parameters, self.strategy.clip_grad_norm)
         updates.step(self.optimizer)
@@ -131,8 +144,8 @@ class DistModel:
         return Batch.of(given, self._batch_dims, job.device())
 
     def _has_label(self, batch: tuple[Any, ...] | list[Any]) -> bool:
-        if self.loss is not None and self._labelled_length is not None:
-            return len(batch) == self._labelled_length
+        if self.loss is not None and batch and self._label == (len(batch), _kind(batch[-1])):
+            return True
         try:
             inspect.signature(self.module.forward).bind(*batch)
         except TypeError:
@@ -211,6 +224,10 @@ _NO_BATCH_YET = (
 )
 
 
+def _kind(item: Any) -> Any:
+    return (item.dtype, item.ndim) if isinstance(item, Tensor) else type(item)
+
+
 def _one_batch(positional: tuple[Any, ...], named: dict[str, Any]) -> Any:
     if bool(positional) == bool(named):
         raise BatchError(
@@ -218,3 +235,16 @@ def _one_batch(positional: tuple[Any, ...], named: dict[str, Any]) -> Any:
             "model(**batch).\nPass positional or keyword arguments, and not both or neither."
         )
     return named or (positional[0] if len(positional) == 1 else positional)
+
+
+def model_state(
+    module: torch.nn.Module, loss: object, optimizer: Optimizer | None
+) -> dict[str, Tensor]:
+    tensors = named_tensors(module, loss)
+    names = {id(tensor): name for name, tensor in tensors.items()}
+    for position, parameter in enumerate(updates.parameters_of(optimizer)):
+        name = names.get(id(parameter), f"parameter {position} of the optimizer")
+        tensors[name] = parameter
+        state = optimizer.state.get(parameter, {}) if optimizer else {}
+        tensors |= {f"{key} of {name}": v for key, v in state.items() if isinstance(v, Tensor)}
+    return tensors

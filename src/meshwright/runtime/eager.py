@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
+from meshwright import internals
 from meshwright.comm.agreement import following_rank_zero
 from meshwright.comm.transfer import Batched
 from meshwright.errors import ModelError
+from meshwright.graph.function_modes import Checked
 from meshwright.graph.task import Batch, Task
 from meshwright.layout.layout import Layout, Split
 from meshwright.layout.mesh import ProcessMesh
@@ -38,17 +41,22 @@ class EagerStep:
         earlier = [parameter.grad for parameter in trained]
         try:
             for parameter in trained:
-                parameter.grad = None
+                # A hook that runs after accumulation must see what has accumulated.
+                is_hooked = internals.gradient_hooks(parameter)
+                parameter.grad = copy.deepcopy(parameter.grad) if is_hooked else None
             with (
                 torch.set_grad_enabled(task.mode == "train"),
                 following_rank_zero(),
                 self._gathered(parameters, writes),
             ):
-                loss, outputs = task(batch.build(inputs))
+                with Checked():
+                    loss, outputs = task(batch.build(inputs))
                 if task.mode == "train" and loss is not None:
                     with torch.autocast(loss.device.type, enabled=False):
                         torch.autograd.backward(loss)
             gradients = self._finish([(p, p.grad) for p in trained if p.grad is not None])
+            pairs = zip(trained, earlier, strict=True)
+            earlier = [None if internals.gradient_hooks(p) else kept for p, kept in pairs]
         finally:
             for parameter, gradient in zip(trained, earlier, strict=True):
                 parameter.grad = gradient
@@ -102,6 +110,8 @@ class EagerStep:
                 (t.process_mesh for t in (gradient, parameter) if isinstance(t, DistTensor)),
                 self._mesh,
             )
+            if gradient.is_sparse and isinstance(parameter, DistTensor):
+                gradient = gradient.to_dense()
             changes.append(
                 (local_of(gradient), layout_of(gradient, mesh), layout_of(parameter, mesh))
             )

@@ -6,6 +6,7 @@ import collections
 import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,11 +15,11 @@ from meshwright.comm import job
 from meshwright.errors import BatchError, CaptureError, EagerWarning, ModelError, StrategyError
 from meshwright.graph.capture import Captured, SettlingError, UnexplainedError, capture, rehearse
 from meshwright.graph.task import Batch, Task
-from meshwright.randomness import derive_seed
+from meshwright.parallel.replicas import Replicas
+from meshwright.runtime.agreement import agree
 from meshwright.runtime.planning import Planning
 from meshwright.runtime.program import Outcome, Program
-from meshwright.structure import data_digest
-from meshwright.tensor.dist_tensor import DistTensor
+from meshwright.structure import is_aliased
 
 # A capture costs about as much as this many eager steps lose, whatever the size of the model.
 _STEPS_BEFORE_CAPTURE = 16
@@ -37,8 +38,8 @@ class _History:
 
 
 class Engine:
-    def __init__(self, planning: Planning) -> None:
-        self.planning = planning
+    def __init__(self, planning: Planning, replicas: Replicas) -> None:
+        self.planning, self._replicas = planning, replicas
         self.latest: dict[str, Program] = {}  # by mode
         self.refusals: dict[str, str] = {}  # why a mode cannot be captured
         self.counts: collections.Counter[str] = collections.Counter()
@@ -47,8 +48,8 @@ class Engine:
         self._settling: set[str] = set()
         self._has_warned = False
 
-    def run(self, task: Task, batch: Batch, parameters: Sequence[Tensor]) -> Outcome:
-        program = self.prepare(task, batch)
+    def run(self, task: Task, batch: Batch, parameters: Sequence[Tensor], settings: Any) -> Outcome:
+        program = self.prepare(task, batch, parameters, settings)
         try:
             if program is None:
                 outcome = self.planning.eager_step(task, batch, parameters)
@@ -59,10 +60,20 @@ class Engine:
             if misfit is error:
                 raise
             raise misfit from error
+        for target, _ in outcome.writes:
+            if any(target is given for given in batch.tensors) and is_aliased(
+                target, batch.tensors
+            ):
+                raise BatchError(
+                    "The model writes to a tensor of its batch that shares memory with another.\n"
+                    "Pass a clone of one of them."
+                )
         self.counts["eager" if program is None else "captured"] += 1
         return outcome
 
-    def prepare(self, task: Task, batch: Batch) -> Program | None:
+    def prepare(
+        self, task: Task, batch: Batch, parameters: Sequence[Tensor] = (), settings: Any = None
+    ) -> Program | None:
         """The program for this step, or None if it is to run eagerly. All ranks decide alike."""
         if self.planning.forget_if_disturbed():
             self._histories.clear()
@@ -71,13 +82,18 @@ class Engine:
         signature = (task.mode, task.with_outputs, _autocast(), *batch.signature)
         history = self._history(signature, task.mode)
         found = next((at for at, p in enumerate(history.programs) if p.captured.holds()), None)
-        unanimous = self._agree(task, batch, signature, history, found)
+        writes = self._replicas.writes(parameters)
+        claims = agree(task, batch, signature, settings, (found, writes), not history.checked)
+        history.checked = True
+        if len({count for _, count in claims}) > 1:
+            self._replicas.require_equal(parameters)
+        unanimous = all(other == found for other, _ in claims)
         if found is not None and unanimous:
             program = self.latest[task.mode] = history.programs[found]
             return program
         history.misses += 1
         if self.planning.strategy.capture == "off":
-            return self._refuse(task, "capture is off", announce=False)
+            self._refuse(task, "capture is off", announce=False)
         required = self.planning.strategy.capture == "required"
         if task.mode in self.refusals or (
             history.misses <= history.patience and unanimous and not required
@@ -93,28 +109,6 @@ class Engine:
             patience = _STEPS_BEFORE_CAPTURE if mode in self.latest else 0
             self._histories[signature] = _History(patience=patience)
         return self._histories[signature]
-
-    def _agree(
-        self, task: Task, batch: Batch, signature: Hashable, history: _History, found: int | None
-    ) -> bool:
-        """Check that the ranks hold one batch. Returns whether they found the same program."""
-        own = job.current()
-        if own.size == 1:
-            return True
-        plain = [tensor for tensor in batch.tensors if not isinstance(tensor, DistTensor)]
-        # Reading a GPU's memory would make every step wait for it.
-        content = data_digest(plain) if own.device.type == "cpu" or not history.checked else None
-        history.checked = True
-        claims = own.transport.gather_objects(
-            (derive_seed(signature), content, found), "begin a step"
-        )
-        for rank, claim in enumerate(claims):
-            if claim[:2] != claims[0][:2]:
-                described = own.transport.gather_objects(
-                    f"{task.mode} on {batch}", "describe a batch"
-                )
-                raise BatchError(_disagreement(rank, described[rank], described[0]))
-        return all(claim[2] == found for claim in claims)
 
     def _capture(self, task: Task, batch: Batch, history: _History) -> Program | None:
         transport = job.current().transport
@@ -135,13 +129,18 @@ class Engine:
             history.misses = 0
             return None
         if refusal is not None:
-            return self._refuse(task, str(refusal))
+            self._refuse(task, str(refusal))
+            return None
         if len(set(verdicts)) > 1:
             raise ModelError(
                 "The ranks would compute different steps.\nMake the same changes to the model on "
                 "all ranks, such as train() and eval(), freezing layers and setting attributes."
             )
         assert isinstance(captured, Captured)
+        state = enumerate(captured.graph.state.items())
+        self._replicas.adopt(
+            {f"{value.name} (input {at})": tensor for at, (value, tensor) in state}
+        )
         if self.planning.would_move(task.mode):
             for other in self._histories.values():
                 other.programs.clear()
@@ -182,14 +181,3 @@ class Engine:
 def _autocast() -> Hashable:
     kind = job.device().type
     return torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-
-
-def _disagreement(rank: int, theirs: str, first: str) -> str:
-    if theirs == first:
-        found = f"Rank {rank} and rank 0 were given different values in their batches ({first})"
-    else:
-        found = f"Rank {rank} was asked to {theirs}, but rank 0 to {first}"
-    return (
-        f"{found}.\nPlain tensors must hold the whole global batch, the same on every rank. "
-        "Iterate the loader that to_static returned, or seed the data alike on all ranks."
-    )

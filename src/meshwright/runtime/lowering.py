@@ -1,4 +1,4 @@
-"""From an assignment to this rank's statements: local operators and collectives, and nothing else."""
+"""From an assignment to this rank's statements: local operators and collectives, nothing else."""
 
 from __future__ import annotations
 
@@ -74,9 +74,9 @@ class _Lowering:
             local = products.substitute(local, call.output.dtype, self._device)
         if local.function is products.product:
             left, right = local.args[:2]
-            sides = *inputs[left.index].shape, inputs[right.index].shape[1]
+            (rows, inner), columns = inputs[left.index].shape, inputs[right.index].shape[1]
             self._problems.append(
-                products.Problem(*sides, left.strides[1] != 1, right.strides[1] != 1)
+                products.Problem(rows, inner, columns, left.strides[1] != 1, right.strides[1] != 1)
             )
         if node.draw is not None:
             stream = self._seed, node.draw, sharded.shard_index(self._place)

@@ -88,12 +88,10 @@ class Planning:
         meshes = _meshes(self._parameters())
         mesh = meshes[0] if meshes else mesh_for(ranks, 1)
         # The user's layouts say which axes hold the weights; the batch takes the others.
-        taken = {
-            a for p in self._parameters() if is_placed_by_user(p) for a in stored_layout(p).splits
-        }  # type: ignore[union-attr]
+        taken = {axis for layout in _user_layouts(self._parameters()) for axis in layout.splits}
         splits_batch = [axis not in taken for axis in range(mesh.ndim)]
         self._place(
-            Candidate(mesh, ("dp",) * mesh.ndim, sharding), splits_batch, {}, use_windows=False
+            Candidate(mesh, (None,) * mesh.ndim, sharding), splits_batch, {}, use_windows=False
         )
         dp = mesh.size(axis for axis in range(mesh.ndim) if splits_batch[axis])
         self.plan = Plan(dp=dp, tp=mesh.size() // dp, sharding=sharding, eager_reason=reason)
@@ -140,6 +138,10 @@ class Planning:
         self._eager = EagerStep(candidate.mesh, splits_batch, self.placement)
 
 
-def _meshes(tensors: Sequence[Tensor]) -> list[ProcessMesh]:
+def _user_layouts(tensors: Sequence[Tensor]) -> list[Layout]:
     layouts = (stored_layout(tensor) for tensor in tensors if is_placed_by_user(tensor))
-    return list(dict.fromkeys(layout.mesh for layout in layouts if layout))
+    return [layout for layout in layouts if layout]
+
+
+def _meshes(tensors: Sequence[Tensor]) -> list[ProcessMesh]:
+    return list(dict.fromkeys(layout.mesh for layout in _user_layouts(tensors)))

@@ -15,10 +15,9 @@ from meshwright.data.loader import DistLoader
 from meshwright.errors import ArgumentError, ModelError, StrategyError
 from meshwright.graph.capture import named_tensors
 from meshwright.kernels.allocator import keep_freed_memory
-from meshwright.parallel.optimizer import parameters_of
-from meshwright.parallel.state import copy_from_rank_zero
+from meshwright.parallel.replicas import Replicas
 from meshwright.planner.strategy import Strategy
-from meshwright.runtime.dist_model import DistModel
+from meshwright.runtime.dist_model import DistModel, model_state
 
 
 def to_static(
@@ -42,7 +41,7 @@ def to_static(
     >>> bool(losses[-1] < losses[0])
     True
     """
-    own = job.current()
+    own, replicas = job.current(), Replicas()
     with own.transport.together():
         strategy = Strategy() if strategy is None else strategy
         _check_arguments(module, loss, optimizer, strategy)
@@ -56,12 +55,12 @@ def to_static(
         for part in module, loss:
             if isinstance(part, torch.nn.Module) and own.device.type != "cpu":
                 part.to(own.device)
-        copy_from_rank_zero(_shared_state(module, loss, optimizer))
+        replicas.adopt(model_state(module, loss, optimizer))
         own.transport.barrier("to_static")
     if own.device.type == "cpu":
         keep_freed_memory()
     batches = loader if loader is None or isinstance(loader, DistLoader) else DistLoader(loader)
-    return DistModel(module, loss, optimizer, strategy, batch_dims, batches), batches
+    return DistModel(module, loss, optimizer, strategy, batch_dims, batches, replicas), batches
 
 
 def _check_arguments(module: object, loss: object, optimizer: object, strategy: object) -> None:
@@ -91,8 +90,8 @@ def _check_arguments(module: object, loss: object, optimizer: object, strategy: 
         closure = inspect.signature(type(optimizer).step).parameters.get("closure")
         if closure is not None and closure.default is closure.empty:
             raise ModelError(
-                f"{type(optimizer).__name__} runs the model several times in a step, by a closure.\n"
-                "Use an optimizer that needs none."
+                f"{type(optimizer).__name__} runs the model several times in one step.\n"
+                "Use an optimizer that needs no closure."
             )
 
 
@@ -102,16 +101,3 @@ def _check_tensors(tensors: dict[str, Tensor]) -> None:
             raise ModelError(f"{name} has no shape yet.\nRun one forward before to_static.")
         if tensor.is_meta:
             raise ModelError(f"{name} is on the meta device.\nBuild the module with its weights.")
-
-
-def _shared_state(
-    module: torch.nn.Module, loss: object, optimizer: Optimizer | None
-) -> dict[str, Tensor]:
-    tensors = named_tensors(module, loss)
-    names = {id(tensor): name for name, tensor in tensors.items()}
-    for position, parameter in enumerate(parameters_of(optimizer)):
-        name = names.get(id(parameter), f"parameter {position} of the optimizer")
-        tensors[name] = parameter
-        state = optimizer.state.get(parameter, {}) if optimizer else {}
-        tensors |= {f"{key} of {name}": v for key, v in state.items() if isinstance(v, Tensor)}
-    return tensors

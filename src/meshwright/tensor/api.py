@@ -15,6 +15,7 @@ from meshwright.layout.mesh import ProcessMesh
 from meshwright.layout.placements import Placement, to_layout
 from meshwright.tensor.dist_tensor import (
     DistTensor,
+    apply,
     from_piece,
     gradient_layout,
     layout_of,
@@ -30,7 +31,8 @@ def checked_layout(
     if max(mesh.ranks) >= job.world_size():
         raise LayoutError(
             f"{mesh!r} names rank {max(mesh.ranks)}, but the job has ranks 0 to "
-            f"{job.world_size() - 1}.\nUse those, or start more: meshwright run -n {max(mesh.ranks) + 1}."
+            f"{job.world_size() - 1}.\n"
+            f"Use those, or start more: meshwright run -n {max(mesh.ranks) + 1}."
         )
     return layout
 
@@ -76,11 +78,11 @@ def reshard(tensor: Tensor, mesh: ProcessMesh, placements: Sequence[Placement]) 
 def move_to(tensor: Tensor, target: Layout) -> DistTensor:
     if isinstance(tensor, DistTensor) and tensor.piece.spec.layout is target:
         return tensor
-    result: DistTensor = _Reshard.apply(tensor, target)
+    result: DistTensor = apply(_Reshard, tensor, target)
     return result
 
 
 def unshard_dtensor(tensor: Tensor) -> Tensor:
     """The whole value as a plain tensor, on every rank. A plain tensor comes back as it is."""
-    result: Tensor = _Unshard.apply(tensor) if isinstance(tensor, DistTensor) else tensor
+    result: Tensor = apply(_Unshard, tensor) if isinstance(tensor, DistTensor) else tensor
     return result

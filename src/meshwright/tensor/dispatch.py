@@ -16,7 +16,7 @@ from meshwright.rules.call import named_arguments
 from meshwright.rules.choice import Whole, rule_for
 from meshwright.rules.decompositions import decompose, may_decompose
 from meshwright.rules.elementwise import ignores_first_input
-from meshwright.rules.mutation import is_view, pure_variant, written
+from meshwright.rules.mutation import is_view, pure_variant, run_pure, spell_out, written
 from meshwright.rules.rule import aten
 from meshwright.structure import find_arguments
 from meshwright.tensor import views
@@ -63,7 +63,7 @@ def _remembering(operator: Operator) -> Handler:
     any_number = torch.Tag.pointwise in operator.tags
 
     def key_of(items: Any, tensors: list[Tensor]) -> Hashable:
-        key: list[Hashable] = []
+        key: list[Any] = []
         for item in items:
             kind = type(item)
             if kind is DistTensor:
@@ -75,8 +75,8 @@ def _remembering(operator: Operator) -> Handler:
                 key.append(key_of(item, tensors))
             elif isinstance(item, Tensor):
                 tensors.append(item)
-                strides = item.stride() if item.layout == torch.strided else None
-                key.append((item.shape, item.dtype, strides))
+                is_dense = item.layout == torch.strided and not item.is_nested
+                key.append((item.shape, item.dtype, item.stride()) if is_dense else item.layout)
             elif kind is float:
                 key.append((kind, item == 0 if any_number else repr(item)))
             else:
@@ -117,19 +117,21 @@ def _runner(
     if pure is None:
         return gathered
     if written(operator) == ("self",) and isinstance(args[0], DistTensor):
-        pure_call = None if may_decompose(pure) else describe(pure, args, kwargs)
+        pure_call = (
+            None if may_decompose(pure) else describe(pure, *spell_out(operator, args, kwargs))
+        )
         sharded = pure_call and keeping(rule_for(pure_call), given[0])
         if sharded and (sharded.inputs[0] is given[0] or ignores_first_input(sharded.rule.call)):
-            return Operation(sharded, given, device, in_place=operator)
-    return functools.partial(_compute_and_store, operator, pure)
+            return Operation(sharded, [sharded.inputs[0], *given[1:]], device, in_place=operator)
+    return functools.partial(_compute_and_store, operator)
 
 
 def _compute_and_store(
-    operator: Operator, pure: Operator, _: list[Tensor], args: Sequence[Any], kwargs: dict[str, Any]
+    operator: Operator, _: list[Tensor], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
     named = named_arguments(operator, args, kwargs)
     targets = [named[name] for name in written(operator)]
-    result = pure(*args, **{k: v for k, v in kwargs.items() if k not in written(operator)})
+    result = run_pure(operator, args, kwargs)
     if len(targets) == 1:
         return store(targets[0], result)
     return tuple(map(store, targets, result))
@@ -145,9 +147,9 @@ def _change_sizes(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any
             f"{operator.overloadpacket.__name__} changes a tensor's memory, which a distributed "
             "tensor does not own in one place.\nUse an operator that returns a new tensor."
         )
-    tensor.piece = pure(*args, **kwargs).piece
-    spec = tensor.piece.spec
-    internals.set_sizes(tensor, spec.layout.shape, spec.strides, spec.offset)
+    view = pure(*args, **kwargs)
+    tensor.piece = view.piece
+    internals.copy_sizes(tensor, view)
     return tensor
 
 

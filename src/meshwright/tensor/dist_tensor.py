@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, NoReturn
 
@@ -39,8 +40,8 @@ class DistTensor(Tensor):
 
     def to_local(self) -> Tensor:
         """This rank's piece; an empty tensor on a rank outside the mesh."""
-        result: Tensor = _ToLocal.apply(self)
-        return result
+        local: Tensor = apply(_ToLocal, self)
+        return local
 
     def tolist(self) -> Any:
         return whole(self).tolist()
@@ -49,7 +50,7 @@ class DistTensor(Tensor):
         return whole(self).requires_grad_(self.requires_grad).numpy(force=force)
 
     @property
-    def data(self) -> Tensor:  # type: ignore[override]
+    def data(self) -> Tensor:
         return wrap(self.piece)
 
     @data.setter
@@ -77,7 +78,7 @@ class DistTensor(Tensor):
             "Call mw.unshard_dtensor(tensor) on all ranks, and save the result."
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         layout = self.piece.spec.layout
         held = f"local={self.piece.local}" if job.rank() in layout.mesh else "not on this rank"
         return f"DistTensor({layout} on {layout.mesh}, {held})"
@@ -97,7 +98,14 @@ def wrap(piece: Piece) -> DistTensor:
 
 def from_piece(local: Tensor, layout: Layout) -> DistTensor:
     """Wrap a local tensor, without checks and outside autograd."""
+    _guard_data()
     return wrap(Piece(spec_of(layout, local.dtype), local))
+
+
+@functools.cache
+def _guard_data() -> None:
+    """Once there are distributed tensors, `plain.data = distributed` takes the whole value."""
+    internals.convert_assigned_data(lambda new: whole(new) if isinstance(new, DistTensor) else new)
 
 
 def local_of(tensor: Tensor) -> Tensor:
@@ -132,6 +140,11 @@ def whole(tensor: Tensor) -> Tensor:
 def gradient_layout(layout: Layout) -> Layout:
     """Each term of a sum gets the whole gradient."""
     return layout.replace(dict.fromkeys(layout.partial))
+
+
+def apply(function: Any, *args: Any) -> Any:
+    """Call an autograd function, whose `apply` PyTorch leaves without annotations."""
+    return function.apply(*args)
 
 
 class _ToLocal(torch.autograd.Function):

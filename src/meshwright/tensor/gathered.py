@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from meshwright import randomness
+from meshwright.comm import job
 from meshwright.errors import OperatorError
 from meshwright.internals import Operator
 from meshwright.layout.layout import Layout
@@ -20,7 +21,6 @@ from meshwright.tensor import views
 from meshwright.tensor.dist_tensor import DistTensor, local_in, local_of, whole, wrap
 from meshwright.tensor.operation import agreed_seed, common_mesh
 from meshwright.tensor.piece import Piece, spec_of
-from meshwright.comm import job
 
 
 def store(target: Tensor, value: Tensor) -> Tensor:
@@ -57,10 +57,10 @@ def run_gathered(
     for target in targets:
         if isinstance(target, DistTensor):
             store(target, wholes[id(target)])
-    originals = {id(wholes[id(target)]): target for target in targets}
+    originals: dict[int, Tensor] = {id(wholes[id(target)]): target for target in targets}
 
     def distribute(tensor: Tensor) -> Tensor:
-        if id(tensor) in originals or tensor.layout != torch.strided:
+        if id(tensor) in originals or tensor.layout != torch.strided or tensor.is_nested:
             return originals.get(id(tensor), tensor)
         spec = spec_of(Layout(mesh, tensor.shape), tensor.dtype, tensor.stride())
         return wrap(Piece(spec, tensor if job.rank() in mesh else tensor.new_empty(0)))

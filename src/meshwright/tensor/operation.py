@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,11 +17,11 @@ from meshwright.internals import Operator
 from meshwright.kernels.products import substitute
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import ProcessMesh
-from meshwright.rules.call import Call, Local
+from meshwright.rules.call import Call, Local, Operand
 from meshwright.rules.choice import Sharded
 from meshwright.rules.elementwise import ignores_first_input
 from meshwright.rules.mutation import is_view
-from meshwright.structure import map_arguments
+from meshwright.structure import find_arguments, map_arguments
 from meshwright.tensor import views
 from meshwright.tensor.dist_tensor import DistTensor, wrap
 from meshwright.tensor.piece import Origin, Piece, spec_of
@@ -38,9 +38,7 @@ def common_mesh(operator: Operator, tensors: Sequence[Tensor]) -> ProcessMesh:
     return meshes[0]
 
 
-@functools.cache
-def _fake_mode() -> internals.FakeTensorMode:
-    return internals.FakeTensorMode(allow_fallback_kernels=False)
+_fake_mode = functools.cache(internals.quiet_fake_mode)
 
 
 def fake_like(tensor: Tensor) -> Tensor:
@@ -53,6 +51,10 @@ def fake_like(tensor: Tensor) -> Tensor:
 
 def describe(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
     """The call with the shapes of its results, or None if only running it can tell them."""
+    if any(
+        t.layout != torch.strided or t.is_nested for t in find_arguments((args, kwargs), Tensor)
+    ):
+        return None
     try:
         with _fake_mode():
             fake_args, fake_kwargs = map_arguments((args, kwargs), Tensor, fake_like)
@@ -87,12 +89,14 @@ class Operation:
         self._mesh, self._device = sharded.mesh, device
         self._in_place = in_place is not None
         self._transfers = [
-            (operand.index, transfer(source, target, operand.dtype))
+            (operand.index, _conversion(call, operand, source, target))
             for operand, source, target in zip(call.inputs, given, sharded.inputs, strict=True)
-            if source is not target and (operand.index or not ignores_first_input(call))
+            if source is not target
         ]
         self._specs = [
-            operand and layout and spec_of(layout, operand.dtype, operand.strides, operand.offset)
+            spec_of(layout, operand.dtype, operand.strides, operand.offset)
+            if operand and layout
+            else None
             for operand, layout in zip(call.outputs, sharded.outputs, strict=True)
         ]
         self._is_view, self._is_random = is_view(call.operator), call.is_random
@@ -157,6 +161,16 @@ class Operation:
         parent = first.piece
         shares = not self._transfers and (self._same is not None or _overlap(local, parent.local))
         return wrap(Piece(spec, local, Origin(parent, self._call, index, shares)))
+
+
+def _conversion(
+    call: Call, operand: Operand, source: Layout, target: Layout
+) -> Callable[[Tensor], Sequence[Tensor]]:
+    if operand.index or not ignores_first_input(call):
+        return transfer(source, target, operand.dtype)
+    place = target.mesh.coordinate(job.rank())
+    shape = (0,) if place is None or call.name.startswith("new_") else target.local_shape(place)
+    return lambda unread: [unread.new_empty(shape)]
 
 
 def _overlap(view: Tensor, base: Tensor) -> bool:

@@ -52,7 +52,7 @@ class Origin(NamedTuple):
 
 
 class Piece:
-    """A local tensor and its spec. It refers to no `DistTensor`, so it forms no cycle with autograd.
+    """A local tensor and its spec. It refers to no `DistTensor`, so autograd forms no cycle.
 
     A view that had to move data is a copy. It stays true to its base by counting the writes to
     their family: see `views`.

@@ -1,0 +1,45 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+TOOLS = Path(sys.executable).parent
+LAUNCHERS = {
+    "plain": [sys.executable],
+    "meshwright": [TOOLS / "meshwright", "run", "-n", "2"],
+    "torchrun": [
+        TOOLS / "torchrun",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ],
+}
+
+
+def run(launcher, *arguments):
+    return subprocess.run([*LAUNCHERS[launcher], *arguments], capture_output=True, text=True)
+
+
+def test_every_launcher_gives_the_same_losses():
+    losses = []
+    for launcher in LAUNCHERS:
+        result = run(launcher, EXAMPLES / "mlp.py")
+        assert result.returncode == 0, result.stderr
+        losses.append([float(loss) for loss in re.findall(r"loss (\S+)", result.stdout)])
+    assert len(losses[0]) == 10
+    assert losses[1:] == [pytest.approx(losses[0], abs=1e-3)] * 2
+
+
+def test_fine_tuning_lowers_the_held_out_loss(tmp_path):
+    text = tmp_path / "text.txt"
+    text.write_text(
+        "".join(f"Item {n} costs {n % 7} coins.\n" for n in range(150)), "utf-8-sig", newline="\r\n"
+    )
+    result = run("meshwright", EXAMPLES / "finetune.py", "--text", text, "--steps", "3")
+    assert result.returncode == 0, result.stderr
+    before, after = re.search(r"Held-out loss: (\S+) before, (\S+) after", result.stdout).groups()
+    assert float(after) < float(before)
+    assert result.stdout.count("Plan: ") == result.stdout.count("Sample:") == 1

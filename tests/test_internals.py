@@ -1,0 +1,109 @@
+"""What we rely on in PyTorch's private names."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from meshwright import internals
+
+aten = torch.ops.aten
+
+
+class Hollow(torch.Tensor):
+    __torch_function__ = internals.no_torch_function
+
+    @classmethod
+    def __torch_dispatch__(cls, operator, types, args=(), kwargs=None):
+        return torch.zeros(1)
+
+
+def hollow(shape=(2, 3), strides=(1, 2)):
+    return internals.hollow_tensor(Hollow, shape, strides, torch.float32, torch.device("cpu"), 4)
+
+
+def test_no_other_module_imports_a_private_part_of_pytorch():
+    for path in Path(internals.__file__).parent.rglob("*.py"):
+        if path.name != "internals.py":
+            assert not re.search(r"\btorch(\.\w+)*\._[a-zA-Z]", path.read_text()), path
+
+
+def test_schemas():
+    described = [
+        (p.name, p.default, p.keyword_only, p.written)
+        for p in internals.parameters(aten.add_.Tensor)
+    ]
+    assert described == [
+        ("self", None, False, True),
+        ("other", None, False, False),
+        ("alpha", 1, True, False),
+    ]
+    assert internals.return_types(aten.max.dim) == ("Tensor", "Tensor")
+    assert internals.direct(aten.neg.default)(torch.ones(())) == -1
+
+
+def test_decompositions():
+    assert internals.is_composite(aten.square.default)
+    assert not internals.is_composite(aten.silu_backward.default)
+    assert internals.run_composite(aten.square.default, torch.tensor(3)) == 9
+    assert internals.core_decompositions()[aten.trace.default](torch.eye(3)) == 3
+
+
+def test_a_hollow_tensor_has_sizes_that_can_change():
+    tensor = hollow()
+    assert (tensor.shape, tensor.stride(), tensor.storage_offset()) == ((2, 3), (1, 2), 4)
+    internals.copy_sizes(tensor, hollow((3, 1, 2), (2, 1, 1)))
+    assert (tensor.shape, tensor.stride()) == ((3, 1, 2), (2, 1, 1))
+
+
+def test_versions_and_global_hooks():
+    assert internals.version(torch.ones(2).add_(1)) == 1
+    with torch.nn.modules.module.register_module_forward_hook(print):
+        assert any(print in hooks.values() for hooks in internals.global_module_hooks())
+
+
+def test_a_parameter_becomes_another_tensor_and_keeps_its_hooks():
+    parameter, calls = torch.nn.Parameter(torch.ones(2)), []
+    parameter.note = "kept"
+    parameter.register_hook(lambda _: calls.append("early"))
+    parameter.register_post_accumulate_grad_hook(lambda _: calls.append("late"))
+    earlier = parameter.square()
+    internals.become(parameter, torch.zeros(3, requires_grad=True))
+    parameter.sum().backward()
+    assert (parameter.shape, parameter.note, earlier.shape) == ((3,), "kept", (2,))
+    assert calls == ["early", "late"]
+    assert len(internals.gradient_hooks(parameter)) == 2
+
+
+def test_fake_tensors_say_when_they_need_values():
+    with internals.quiet_fake_mode():
+        fake = torch.ones(2)
+        with internals.outside_modes():
+            assert type(torch.ones(2)) is torch.Tensor
+        assert isinstance(fake, internals.FakeTensor)
+        for needy in fake.nonzero, fake.sum().item:
+            with pytest.raises(internals.NEEDS_VALUES):
+                needy()
+
+
+def test_a_backward_node_has_the_number_of_its_forward():
+    positions = []
+
+    class Noting(internals.TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            positions.append((operator, *internals.autograd_position()))
+            return operator(*args, **kwargs or {})
+
+    with Noting():
+        torch.ones((), requires_grad=True).sin().backward()
+    forward, backward = (
+        next(p[1:] for p in positions if p[0] is op) for op in (aten.sin.default, aten.cos.default)
+    )
+    assert (forward, backward) == ((False, forward[1]), (True, forward[1]))
+
+
+def test_without_autograd():
+    leaf = torch.ones(2, requires_grad=True)
+    with internals.without_autograd():
+        assert not (leaf * 2).requires_grad
