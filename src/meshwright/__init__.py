@@ -19,14 +19,19 @@ from meshwright.errors import (
     StrategyError,
 )
 from meshwright.layout.mesh import ProcessMesh
-from meshwright.layout.placements import Partial, Placement, Replicate, Shard
+from meshwright.layout.placements import DistAttr, Partial, Placement, Replicate, Shard
 from meshwright.planner.cluster import Cluster
 from meshwright.planner.plan import Plan
 from meshwright.planner.strategy import Strategy
+from meshwright.report.layout_view import show_layout
 from meshwright.runtime.dist_model import DistModel
 from meshwright.runtime.to_static import to_static
-from meshwright.tensor.api import reshard, shard_tensor, unshard_dtensor
+from meshwright.tensor.creation import dtensor_from_fn, dtensor_from_local, shard_tensor
+from meshwright.tensor.custom import local_map, register_rule
 from meshwright.tensor.dist_tensor import DistTensor
+from meshwright.tensor.interop import from_torch_dtensor, to_torch_dtensor
+from meshwright.tensor.modules import shard_layer
+from meshwright.tensor.resharding import reshard, unshard_dtensor
 
 __all__ = [
     "ArgumentError",
@@ -34,6 +39,7 @@ __all__ = [
     "CaptureError",
     "Cluster",
     "CommunicationError",
+    "DistAttr",
     "DistLoader",
     "DistModel",
     "DistTensor",
@@ -54,12 +60,20 @@ __all__ = [
     "Strategy",
     "StrategyError",
     "device",
+    "dtensor_from_fn",
+    "dtensor_from_local",
+    "from_torch_dtensor",
     "init",
+    "local_map",
     "rank",
+    "register_rule",
     "reshard",
+    "shard_layer",
     "shard_tensor",
+    "show_layout",
     "spawn",
     "to_static",
+    "to_torch_dtensor",
     "unshard_dtensor",
     "world_size",
 ]

@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
+from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -58,6 +59,15 @@ def parameters(operator: Operator) -> tuple[Parameter, ...]:
 
 def return_types(operator: Operator) -> tuple[str, ...]:
     return tuple(str(result.type) for result in operator._schema.returns)
+
+
+def find_operator(item: object) -> Operator | OperatorFamily | None:
+    """The operator behind a custom operator's definition, or behind a name such as `"ns::op"`."""
+    if isinstance(item, str):
+        namespace, _, name = item.partition("::")
+        item = getattr(getattr(torch.ops, namespace), name, None) if name else None
+    item = getattr(item, "_opoverload", item) if isinstance(item, CustomOpDef) else item
+    return item if isinstance(item, Operator | OperatorFamily) else None
 
 
 def direct(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -31,9 +31,8 @@ class RandomState(NamedTuple):
 
     def where(self, conditions: Iterable[bool], other: RandomState) -> RandomState:
         """Each stream from this state if its condition holds, and else from `other`."""
-        return RandomState(
-            *(a if c else b for a, b, c in zip(self, other, conditions, strict=True))
-        )
+        streams = zip(self, other, conditions, strict=True)
+        return RandomState._make(own if holds else theirs for own, theirs, holds in streams)
 
     def install(self) -> None:
         torch.set_rng_state(torch.frombuffer(bytearray(self.pytorch), dtype=torch.uint8))

@@ -260,3 +260,17 @@ def test_plain_copies_can_follow_distributed_parameters():
     for follower in averaged, copied, loaded:
         assert all(type(parameter) is nn.Parameter for parameter in follower.parameters())
         assert_same_state(follower, twins.reference)
+
+
+@on_ranks(3)
+def test_weights_can_be_swapped_out_and_back_through_data():
+    twins, (x, y) = Twins(mlp(), F.mse_loss, sharding=1), pairs()[0]
+    twins.train(pairs())
+    kept = [parameter.data for parameter in twins.module.parameters()]
+    for parameter, other in zip(twins.module.parameters(), mlp().parameters(), strict=True):
+        parameter.data = other.data
+    assert_close(twins.model.eval()(x, y), F.mse_loss(mlp()(x), y))
+    for parameter, data in zip(twins.module.parameters(), kept, strict=True):
+        parameter.data = data
+    twins.model.train()
+    twins.train(pairs())

@@ -34,13 +34,22 @@ def block(tensor, layout, place):
     return tensor
 
 
-def terms(tensor, op, count, generator):
+def terms(tensor, op, count, generator, exact):
     """Unequal tensors whose reduction is `tensor`."""
     owner = torch.randint(count, tensor.shape, generator=generator)
     noise = torch.randint(0, 4, (count, *tensor.shape), generator=generator).to(tensor.dtype)
     if op != "sum":
         worse = torch.minimum if op == "max" else torch.maximum
         return [torch.where(owner == i, tensor, worse(tensor, noise[i])) for i in range(count)]
+    if exact and tensor.is_floating_point():  # 2x, -x and 0, in turn
+        weights = torch.tensor([2, -1, *[0] * (count - 2)], dtype=tensor.dtype)
+        plain = ~(tensor.abs() < 1e6)
+        return [
+            torch.where(
+                plain, torch.where(owner == i, tensor, 0), weights[(owner + i) % count] * tensor
+            )
+            for i in range(count)
+        ]
     # Noise that cancels, wherever it does so without rounding away the value.
     cancels = tensor.dtype in (torch.float64, torch.int64, torch.int32) and tensor.abs() < 1e6
     noise = (
@@ -51,7 +60,7 @@ def terms(tensor, op, count, generator):
     ]
 
 
-def scatter(tensor, layout, seed=0):
+def scatter(tensor, layout, seed=0, exact=False):
     """Every rank's local tensor."""
     generator, parts = torch.Generator().manual_seed(seed), {(): tensor}
     for axis, op in layout.partial.items():
@@ -59,7 +68,7 @@ def scatter(tensor, layout, seed=0):
         parts = {
             (*key, index): term
             for key, part in parts.items()
-            for index, term in enumerate(terms(part, op, count, generator))
+            for index, term in enumerate(terms(part, op, count, generator, exact))
         }
     places = map(layout.mesh.coordinate, layout.mesh.ranks)
     return {at: block(parts[tuple(at[a] for a in layout.partial)], layout, at) for at in places}

@@ -14,13 +14,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from meshwright.comm.transport import (
-    COMBINE,
     HEADER_BYTES,
     Fold,
     Parcels,
     Transport,
     Wait,
     aligned,
+    combine,
 )
 
 _PACKED_BELOW = 1 << 18
@@ -105,7 +105,7 @@ class DistributedTransport(Transport):
                 targets = receives.get(peer, ())
                 for index, arrived in enumerate(incoming[peer].views):
                     if fold:
-                        COMBINE[fold.reduction](starts[index], arrived, out=targets[index])
+                        combine(fold.reduction, starts[index], arrived, targets[index])
                     elif arrived is not targets[index]:
                         targets[index].copy_(arrived)
                 starts = targets

@@ -12,6 +12,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from meshwright.comm.allocator import keep_freed_memory
 from meshwright.comm.distributed import DistributedTransport
 from meshwright.comm.shared_memory import SharedMemoryTransport, host_identity
 from meshwright.comm.transport import Transport
@@ -55,6 +56,8 @@ def init(timeout: float | timedelta | None = None) -> None:
     if torch.cuda.is_available():
         own_device = torch.device("cuda", local_rank % torch.cuda.device_count())
         torch.cuda.set_device(own_device)
+    else:
+        keep_freed_memory()
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         backend = "cpu:gloo,cuda:nccl" if own_device.type == "cuda" else "gloo"
         dist.init_process_group(backend, timeout=limit)

@@ -24,13 +24,13 @@ from torch import Tensor
 
 from meshwright.comm.semaphore import SEMAPHORE_BYTES, Semaphore
 from meshwright.comm.transport import (
-    COMBINE,
     HEADER_BYTES,
     Fold,
     Parcels,
     Transport,
     Wait,
     aligned,
+    combine,
     done,
 )
 from meshwright.layout.boxes import contiguous_strides
@@ -148,7 +148,6 @@ class SharedMemoryTransport(Transport):
             starts = fold.starts if fold and peer == peers[0] else targets
             outgoing, incoming = self._rounds(given, given), self._rounds(targets, starts)
             schedule[peer] = list(itertools.zip_longest(outgoing, incoming, fillvalue=()))
-        combine = COMBINE[fold.reduction] if fold else None
         turn = 0
         while peers:
             for peer in peers:
@@ -162,10 +161,10 @@ class SharedMemoryTransport(Transport):
                 if (found := self._fetch(peer)) != header:
                     raise self._refuse(header, {peer: found})
                 for piece, start, offset in schedule[peer][turn][1]:
-                    if combine is None:
+                    if fold is None:
                         piece.copy_(self._staged(piece, slot + offset))
                     else:
-                        combine(start, self._staged(piece, slot + offset), out=piece)
+                        combine(fold.reduction, start, self._staged(piece, slot + offset), piece)
             turn += 1
             peers = [peer for peer in peers if turn < len(schedule[peer])]
         return done

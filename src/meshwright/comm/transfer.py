@@ -102,7 +102,8 @@ class _Stage:
             covered = sum(math.prod(box.shape) for box in boxes) >= wanted
             # What nobody sends is the identity of a new partial; a sum has the last word.
             owed = sorted(step.target.partial.values()) or ["sum"]
-            self._fills.append(None if covered else identity(owed[-1], dtype))
+            fill = identity(owed[-1], dtype)
+            self._fills.append(None if covered else fill)
 
     def start(self, tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], Wait]:
         if self._group is not None:

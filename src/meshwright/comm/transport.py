@@ -25,11 +25,12 @@ _FAILED = b"!"
 _SHORT_OBJECT = 512
 _SMALL_REDUCTION = 1 << 16
 
-COMBINE: dict[str, Callable[..., Tensor]] = {
+_COMBINE: dict[str, Callable[..., Tensor]] = {
     "sum": torch.add,
     "max": torch.maximum,
     "min": torch.minimum,
 }
+_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 
 Parcels = Mapping[int, Sequence[Tensor]]
 Wait = Callable[[], None]
@@ -49,6 +50,17 @@ def fingerprint(description: str) -> bytes:
     return (
         text if len(text) <= 200 else text[:180] + b"... " + xxhash.xxh3_64_hexdigest(text).encode()
     )
+
+
+def combine(reduction: str, first: Tensor, second: Tensor, out: Tensor) -> Tensor:
+    """Reduce two tensors into `out`. PyTorch has no arithmetic for some dtypes; those are widened."""
+    function, dtype = _COMBINE[reduction], out.dtype
+    if dtype in _UNSIGNED:
+        flip = 0 if reduction == "sum" else -(2**63)  # makes the signed order the unsigned one
+        return out.copy_(function(first.long() ^ flip, second.long() ^ flip) ^ flip)
+    if dtype.itemsize == 1 and dtype.is_floating_point:
+        return out.copy_(function(first.float(), second.float()))
+    return function(first, second, out=out)
 
 
 def done() -> None:
@@ -120,7 +132,7 @@ class Transport(ABC):
             for index, result in enumerate(results):
                 total = terms[ranks[0]][index]
                 for rank in ranks[1:]:
-                    total = COMBINE[reduction](total, terms[rank][index], out=result)
+                    total = combine(reduction, total, terms[rank][index], result)
             return results, done
         # Each rank reduces one slice, and then hands it round.
         inputs, outputs = _slices(given, ranks), _slices(results, ranks)

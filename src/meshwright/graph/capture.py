@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.modules import module as module_hooks
 
 from meshwright import internals, randomness
+from meshwright.comm import job
 from meshwright.errors import CaptureError, MeshwrightError
 from meshwright.graph.function_modes import Tracing
 from meshwright.graph.graph import Graph
@@ -24,7 +25,7 @@ from meshwright.graph.source_lines import blame, blame_function, blame_name
 from meshwright.graph.task import Batch, Task
 from meshwright.randomness import RandomState
 from meshwright.structure import flatten, is_aliased
-from meshwright.tensor.dist_tensor import whole
+from meshwright.tensor.dist_tensor import user_hooks, whole, within_step
 
 _RANDOM_NAMES = ("random", "rand", "randint", "uniform", "choice", "shuffle", "sample", "gauss")
 
@@ -50,7 +51,7 @@ class Captured:
 
 def _kinds(graph: Graph) -> list[Any]:
     return [
-        (tensor.requires_grad, tensor.dtype, tensor.shape, len(internals.gradient_hooks(tensor)))
+        (tensor.requires_grad, tensor.dtype, tensor.shape, len(user_hooks(tensor)))
         for tensor in graph.state.values()
     ]
 
@@ -120,7 +121,8 @@ def _trace(task: Task, batch: Batch, device: torch.device, state: Snapshot) -> t
     with randomness.preserved(TRACING_SEED), _scopes(task.module, recorder), _no_cast_cache():
         streams = RandomState.read()
         try:
-            _run(task, batch, recorder)
+            with within_step("traced"):
+                _run(task, batch, recorder)
         except MeshwrightError:
             raise
         except Exception as error:
@@ -165,13 +167,16 @@ def _run(task: Task, batch: Batch, recorder: Recorder) -> None:
                 raise CaptureError(f"it writes to {value.name}, whose memory another tensor shares")
             graph.updates[value] = handle.value
     graph.prune()
+    meshes = dict.fromkeys(layout.mesh for layout in graph.annotations)
+    if len(meshes) > 1 or any(mesh.size() < job.world_size() for mesh in meshes):
+        raise CaptureError(f"it places tensors on {list(meshes)}, and not on one mesh of all ranks")
 
 
 def _differentiate(loss: Tensor, recorder: Recorder) -> None:
     graph = recorder.builder.graph
     trained = {value: tensor for value, tensor in graph.state.items() if tensor.requires_grad}
     for value, tensor in trained.items():
-        for hook in internals.gradient_hooks(tensor):
+        for hook in user_hooks(tensor):
             raise CaptureError(blame_function(f"{value.name} has a gradient hook", hook))
         if not tensor.is_leaf:
             raise CaptureError(

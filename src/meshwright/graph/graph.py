@@ -11,9 +11,10 @@ import torch
 import xxhash
 
 from meshwright.graph.listing import Listing, Statement, Variable, write_function
-from meshwright.layout.layout import Shape
+from meshwright.layout.layout import Layout, Shape
 from meshwright.rules.call import Call
 from meshwright.rules.rule import Rule
+from meshwright.tensor.dist_tensor import user_layouts
 
 
 @dataclass(eq=False)
@@ -66,6 +67,12 @@ class Graph:
     @property
     def outputs(self) -> list[Value]:
         return [*self.results, *self.gradients.values(), *self.updates.values()]
+
+    @property
+    def annotations(self) -> list[Layout]:
+        """The layouts that the user chose: of tensors placed by hand, and in calls of `reshard`."""
+        pins = [node.rule.pin for node in self.nodes if node.rule.pin]
+        return [*user_layouts(self.state.values()), *pins]
 
     def values(self) -> Iterator[Value]:
         yield from self.inputs

@@ -1,1 +1,1 @@
-"""What makes one rank fast: kernels chosen by measurement, and the allocator's settings."""
+"""Kernels chosen by measurement."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from meshwright.errors import ArgumentError, LayoutError
 from meshwright.layout.layout import AxisState, Layout, Split
@@ -56,10 +57,7 @@ class Partial(Placement):
 
 def to_layout(mesh: ProcessMesh, shape: Sequence[int], placements: Sequence[Placement]) -> Layout:
     """Check what a user wrote, and turn it into a layout."""
-    if not isinstance(mesh, ProcessMesh):
-        raise ArgumentError(
-            f"mesh must be a ProcessMesh, such as ProcessMesh([0, 1]), but got {mesh!r}."
-        )
+    require_mesh(mesh)
     example = [Shard(0), *[Replicate()] * (mesh.ndim - 1)]
     if not isinstance(placements, list | tuple):
         raise ArgumentError(f"placements must be a list such as {example}, but got {placements!r}.")
@@ -115,3 +113,74 @@ def to_placements(layout: Layout) -> list[Placement]:
         return Shard(state.dim)
 
     return [placement(state) for state in layout.states]
+
+
+@dataclass(frozen=True)
+class DistAttr:
+    """A layout by tensor dimension: for each, the mesh axis that splits it, several, or None.
+
+    >>> DistAttr(ProcessMesh([[0, 1], [2, 3]], ["x", "y"]), [None, "x"]).placements
+    [Shard(dim=1), Replicate()]
+    """
+
+    mesh: ProcessMesh
+    sharding_specs: Sequence[str | Sequence[str] | None]
+
+    def __post_init__(self) -> None:
+        require_mesh(self.mesh)
+        if not isinstance(self.sharding_specs, list | tuple):
+            raise ArgumentError(
+                f"sharding_specs must be a list such as {[self.mesh.dim_names[0], None]}, but got "
+                f"{self.sharding_specs!r}."
+            )
+        self.placements  # noqa: B018  (checks the names)
+
+    @property
+    def process_mesh(self) -> ProcessMesh:
+        return self.mesh
+
+    @property
+    def placements(self) -> list[Placement]:
+        placements: list[Placement] = [Replicate()] * self.mesh.ndim
+        for dim, entry in enumerate(self.sharding_specs):
+            names: Sequence[Any] = entry if isinstance(entry, list | tuple) else [entry]
+            axes = [self.mesh.axis(name) for name in names if name is not None]
+            if axes != sorted(set(axes)) or any(placements[a] != Replicate() for a in axes):
+                raise LayoutError(
+                    f"sharding_specs {list(self.sharding_specs)} repeats an axis, or lists "
+                    f"axes out of order.\nUse each of {list(self.mesh.dim_names)} at most once, "
+                    "and in that order within one dimension."
+                )
+            for axis in axes:
+                placements[axis] = Shard(dim)
+        return placements
+
+
+def resolve(
+    mesh: ProcessMesh | DistAttr | None,
+    placements: Sequence[Placement] | None,
+    dist_attr: DistAttr | None,
+    ndim: int,
+) -> tuple[ProcessMesh, Sequence[Placement]]:
+    """The mesh and placements, whichever way they were passed."""
+    given = [item for item in (mesh, placements, dist_attr) if item is not None]
+    if len(given) == 1 and isinstance(attribute := given[0], DistAttr):
+        if len(attribute.sharding_specs) != ndim:
+            raise LayoutError(
+                f"sharding_specs is {list(attribute.sharding_specs)}, but the tensor has {ndim} "
+                "dimensions.\nGive one entry per dimension, with None for those that stay whole."
+            )
+        return attribute.mesh, attribute.placements
+    if mesh is None or placements is None or dist_attr is not None or isinstance(mesh, DistAttr):
+        raise ArgumentError(
+            f"{given} is no layout.\nPass a mesh and placements, or a DistAttr alone."
+        )
+    require_mesh(mesh)
+    return mesh, placements
+
+
+def require_mesh(mesh: object) -> None:
+    if not isinstance(mesh, ProcessMesh):
+        raise ArgumentError(
+            f"mesh must be a ProcessMesh, such as ProcessMesh([0, 1]), but got {mesh!r}."
+        )

@@ -11,9 +11,9 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from meshwright.comm import job
 from meshwright.comm.transport import fingerprint
-from meshwright.parallel.state import in_layout, stored_layout
+from meshwright.parallel.state import in_layout
 from meshwright.rules.bodies import with_strides
-from meshwright.tensor.dist_tensor import DistTensor, from_piece, local_of
+from meshwright.tensor.dist_tensor import DistTensor, from_piece, local_of, stored_layout
 
 
 def parameters_of(optimizer: Optimizer | None) -> list[Tensor]:

@@ -16,7 +16,14 @@ from meshwright.comm.transport import aligned
 from meshwright.layout.boxes import window_offset
 from meshwright.layout.layout import Layout
 from meshwright.planner.costs import Residence
-from meshwright.tensor.dist_tensor import DistTensor, from_piece, local_in, local_of, whole
+from meshwright.tensor.dist_tensor import (
+    DistTensor,
+    from_piece,
+    local_in,
+    local_of,
+    stored_layout,
+    whole,
+)
 
 
 def in_layout(tensor: Tensor, layout: Layout | None) -> Tensor:
@@ -24,14 +31,6 @@ def in_layout(tensor: Tensor, layout: Layout | None) -> Tensor:
     if layout is None:
         return whole(tensor).clone()
     return from_piece(local_in(tensor, layout).clone(memory_format=torch.contiguous_format), layout)
-
-
-def stored_layout(tensor: Tensor) -> Layout | None:
-    return tensor.piece.spec.layout if isinstance(tensor, DistTensor) else None
-
-
-def is_placed_by_user(tensor: Tensor) -> bool:
-    return isinstance(tensor, DistTensor) and not vars(tensor).get("placed_by_planner")
 
 
 class Residences:
@@ -47,9 +46,8 @@ class Residences:
         wanted = [(t, at) for t, at in residences if use_windows and at.fits_window]
         self._windows = _open_windows(wanted) if job.current().transport.shares_memory else {}
         for tensor, at in residences:
-            if not is_placed_by_user(tensor):
-                self._settle(tensor, at)
-        self._pieces = self._current_pieces()
+            self._settle(tensor, at)
+        self._kinds = self._current_kinds()
 
     def _settle(self, tensor: Tensor, at: Residence) -> None:
         layout = None if at.stored.is_replicated else at.stored
@@ -63,23 +61,26 @@ class Residences:
         else:
             new = in_layout(tensor, layout)
         gradient = tensor.grad
-        internals.become(tensor, new.requires_grad_(tensor.requires_grad))
+        new.requires_grad = tensor.requires_grad
+        internals.become(tensor, new)
         vars(tensor)["placed_by_planner"] = True
         tensor.grad = None if gradient is None else in_layout(gradient, layout)
 
-    def _current_pieces(self) -> list[Any]:
-        return [isinstance(t, DistTensor) and t.piece for t, _ in self._residences.values()]
+    def _current_kinds(self) -> list[Any]:
+        return [(stored_layout(t), t.dtype) for t, _ in self._residences.values()]
 
     def is_intact(self) -> bool:
         """False once something else, such as another `to_static`, has moved the parameters."""
-        return self._pieces == self._current_pieces()
+        return self._kinds == self._current_kinds()
 
     def residence(self, tensor: Tensor) -> Residence | None:
         found = self._residences.get(id(tensor))
         return found and found[1]
 
     def has_window(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._windows
+        """Assigning to `.data` moves a parameter out of its window."""
+        window = self._windows.get(id(tensor))
+        return window is not None and window.untyped_storage() is local_of(tensor).untyped_storage()
 
     def read(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """This rank's data in the layouts that a step reads.
@@ -88,7 +89,7 @@ class Residences:
         """
         data, changes = [], {}
         for position, tensor in enumerate(tensors):
-            window = self._windows.get(id(tensor))
+            window = self._windows[id(tensor)] if self.has_window(tensor) else None
             if window is None and isinstance(tensor, DistTensor):
                 at = self.residence(tensor)
                 if at is not None and at.stored is not at.read:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from meshwright.errors import StrategyError
 from meshwright.graph.graph import Graph, Node, Value
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import ProcessMesh
@@ -50,6 +52,25 @@ def candidates(strategy: Strategy, ranks: int) -> list[Candidate]:
     return found
 
 
+def annotated(strategy: Strategy, layouts: Sequence[Layout]) -> Candidate:
+    """The user's own mesh. A pin of `dp` or `tp` falls on the axes that suit the user's layouts."""
+    mesh = layouts[0].mesh
+    if strategy.dp is strategy.tp is None:
+        return Candidate(mesh, (None,) * mesh.ndim, strategy.sharding)
+    ((dp, _),) = strategy.degrees(mesh.size())
+    subsets = (s for n in range(mesh.ndim + 1) for s in itertools.combinations(range(mesh.ndim), n))
+    fitting = [axes for axes in subsets if mesh.size(axes) == dp]
+    if not fitting:
+        raise StrategyError(
+            f"dp={dp} fits no axes of {mesh}, on which the model places its tensors.\n"
+            "Remove the pin, or change the mesh."
+        )
+    best = min(fitting, key=lambda axes: sum(a in at.splits for a in axes for at in layouts))
+    return Candidate(
+        mesh, tuple("dp" if a in best else "tp" for a in range(mesh.ndim)), strategy.sharding
+    )
+
+
 def search(
     graph: Graph,
     costs: Costs,
@@ -59,6 +80,8 @@ def search(
 ) -> Found:
     """The best of `options`. Inputs in `fixed` stay where they are."""
     given = [(value, split) for value, at in fixed.items() for split in at.read.splits.values()]
+    pinned = [(node.inputs[0], node.rule.pin) for node in graph.nodes if node.rule.pin]
+    given += [(value, split) for value, layout in pinned for split in layout.splits.values()]
     factors, repeats = Factors(graph, given), Repeats(graph)
     results = []
     for candidate in options:

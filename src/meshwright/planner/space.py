@@ -101,13 +101,15 @@ class Space:
 
     def _options(self, node: Node, role: Role) -> tuple[Option, ...]:
         factors = self._factors
+        if node.rule.pin is not None:
+            return (None,)
         samples = sorted(factors.samples.cuts[node])
         others: tuple[Option, ...] = (None, *carries(node.rule))
         if role == "dp":
             return tuple(samples) or others
         of_weight = factors.weight_cuts(node)
         if role == "tp" and of_weight:
-            return tuple(sorted(of_weight))
+            return tuple(sorted(of_weight, key=lambda cut: cut[:3]))
         cuts = sorted(factors.all.cuts[node], key=lambda cut: (cut not in samples, cut[:3]))
         return tuple(cuts) if of_weight else (*others, *cuts)
 

@@ -7,17 +7,24 @@ from collections.abc import Iterable, Sequence
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 
-def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+def table(columns: Sequence[str], rows: Iterable[Sequence[object]], grid: bool = False) -> str:
     """Cells are text and never markup, so a layout such as `[8/dp]` prints as it is."""
-    grid = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    lines = box.SQUARE if grid else box.SIMPLE_HEAD
+    drawn = Table(
+        *(Column(Text(name)) for name in columns),
+        box=lines,
+        show_edge=grid,
+        pad_edge=grid,
+        show_lines=grid,
+    )
     for row in rows:
-        grid.add_row(*(Text(str(cell)) for cell in row))
+        drawn.add_row(*(Text(str(cell)) for cell in row))
     page = io.StringIO()
-    Console(file=page, width=160, color_system=None, force_jupyter=False).print(grid)
+    Console(file=page, width=160, color_system=None, force_jupyter=False).print(drawn)
     return "\n".join(line.rstrip() for line in page.getvalue().splitlines())
 
 

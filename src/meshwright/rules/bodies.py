@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshwright.errors import OperatorError
+from meshwright.errors import LayoutError, OperatorError
 from meshwright.layout.boxes import contiguous_strides
 from meshwright.rules.call import Call, Local, Operand
 from meshwright.structure import map_arguments
@@ -23,8 +23,12 @@ def identity(reduction: str, dtype: torch.dtype) -> float:
         return 0
     if dtype == torch.bool:
         return reduction == "min"
+    if dtype.is_complex:
+        raise LayoutError(f"Complex numbers have no {reduction}.\nUse Partial('sum').")
     if dtype.is_floating_point:
-        return math.inf if reduction == "min" else -math.inf
+        # Some 8-bit formats have no infinity.
+        largest = math.inf if dtype.itemsize > 1 else torch.finfo(dtype).max
+        return largest if reduction == "min" else -largest
     return torch.iinfo(dtype).max if reduction == "min" else torch.iinfo(dtype).min
 
 

@@ -71,6 +71,8 @@ class Sharded:
         self.rule, self.mesh, self.choice = rule, mesh, choice
         self.inputs = [self._input(operand) for operand in rule.call.inputs]
         self.outputs = [self._output(output) if output else None for output in rule.call.outputs]
+        if rule.pin is not None:
+            self.inputs, self.outputs = [rule.pin], [rule.pin]
         # The labels as the dimensions of one tensor, which is the work that the ranks share.
         sites = {label: Site(dim, 1) for dim, label in enumerate(rule.labels)}
         states = [split_of(sites, option) if isinstance(option, Cut) else None for option in choice]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 
 from meshwright.rules.call import Call
@@ -34,8 +36,12 @@ _LINEAR = {
 def elementwise(call: Call) -> Rule | None:
     if call.get("device") is not None and call["device"].type == "meta":
         return None
-    rounds = call.get("rounding_mode") is not None
-    return except_along(call, [], linear=[] if rounds else _LINEAR.get(call.name, []))
+    # Terms of unlike sign that each become infinite would add up to NaN.
+    other = call.get("other")
+    is_finite = not isinstance(other, int | float) or math.isfinite(other)
+    divides_safely = call.get("rounding_mode") is None and isinstance(other, int | float) and other
+    is_linear = is_finite and (call.name != "div" or divides_safely)
+    return except_along(call, [], linear=_LINEAR.get(call.name, []) if is_linear else [])
 
 
 @rule("empty_like zeros_like ones_like full_like rand_like randn_like randint_like")

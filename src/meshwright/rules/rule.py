@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from meshwright.internals import Operator, OperatorFamily
-from meshwright.layout.layout import Shape
+from meshwright.layout.layout import Layout, Shape
 from meshwright.rules.call import Call, Local, Operand
 
 aten: Any = torch.ops.aten
@@ -52,6 +52,7 @@ class Rule:
     sizes: the sizes of labels that are never a dimension by themselves.
     local: builds a rank's call, where it differs from the global one.
     flops: for products, whose time is not that of moving their bytes.
+    pin: a layout that the user has fixed for the operand and the result.
     """
 
     def __init__(
@@ -70,10 +71,11 @@ class Rule:
         sizes: Mapping[str, int] | None = None,
         local: Callable[[Block], Local] | None = None,
         flops: float = 0,
+        pin: Layout | None = None,
     ) -> None:
         self.call, self.reduction, self.local, self.flops = call, reduction, local, flops
         self.reduced, self.averaged, self.ranges = set(reduced), list(averaged), set(ranges)
-        self.spare = spare
+        self.spare, self.pin = spare, pin
         self.addends = [
             operand.index for name in addends.split() for operand in call.operands(name)
         ]
@@ -102,7 +104,11 @@ class Rule:
             parts = (entry,) if isinstance(entry, str) else entry or ()
             sizes = [self.sizes[part] if isinstance(part, str) else part for part in parts]
             # Broadcasting goes by global sizes: a dimension of another size is not this label.
-            if tensor is not None and math.prod(sizes) == tensor.shape[dim]:
+            if (
+                tensor is not None
+                and math.prod(sizes) == tensor.shape[dim]
+                and (len(parts) == 1 or all(sizes))
+            ):
                 for position, part in enumerate(parts):
                     if isinstance(part, str):
                         sites[part] = Site(dim, math.prod(sizes[:position]))

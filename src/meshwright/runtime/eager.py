@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from meshwright import internals
+from meshwright.comm import job
 from meshwright.comm.agreement import following_rank_zero
 from meshwright.comm.transfer import Batched
 from meshwright.errors import ModelError
@@ -20,17 +20,33 @@ from meshwright.layout.mesh import ProcessMesh
 from meshwright.parallel.state import Residences
 from meshwright.runtime.program import Outcome
 from meshwright.structure import replace
-from meshwright.tensor.api import move_to
-from meshwright.tensor.dist_tensor import DistTensor, layout_of, local_of, whole, wrap
+from meshwright.tensor.dist_tensor import (
+    DistTensor,
+    layout_of,
+    local_of,
+    user_hooks,
+    whole,
+    within_step,
+    wrap,
+)
 from meshwright.tensor.piece import Piece, spec_of
+from meshwright.tensor.resharding import move_to, unshard_dtensor
 
 
 class EagerStep:
+    """`other_meshes` are the user's, if those are not one mesh of all ranks. The batch then stays
+    whole, for the model's own code to place.
+    """
+
     def __init__(
-        self, mesh: ProcessMesh, splits_batch: Sequence[bool], placement: Residences
+        self,
+        mesh: ProcessMesh,
+        splits_batch: Sequence[bool],
+        placement: Residences,
+        other_meshes: Sequence[ProcessMesh] = (),
     ) -> None:
         self._mesh, self._splits_batch, self._placement = mesh, splits_batch, placement
-        self._reduce = Batched()
+        self._other_meshes, self._reduce = other_meshes, Batched()
 
     def __call__(self, task: Task, batch: Batch, parameters: Sequence[Tensor]) -> Outcome:
         inputs = [
@@ -42,11 +58,12 @@ class EagerStep:
         try:
             for parameter in trained:
                 # A hook that runs after accumulation must see what has accumulated.
-                is_hooked = internals.gradient_hooks(parameter)
+                is_hooked = user_hooks(parameter)
                 parameter.grad = copy.deepcopy(parameter.grad) if is_hooked else None
             with (
                 torch.set_grad_enabled(task.mode == "train"),
                 following_rank_zero(),
+                within_step("eager"),
                 self._gathered(parameters, writes),
             ):
                 with Checked():
@@ -56,7 +73,7 @@ class EagerStep:
                         torch.autograd.backward(loss)
             gradients = self._finish([(p, p.grad) for p in trained if p.grad is not None])
             pairs = zip(trained, earlier, strict=True)
-            earlier = [None if internals.gradient_hooks(p) else kept for p, kept in pairs]
+            earlier = [None if user_hooks(p) else kept for p, kept in pairs]
         finally:
             for parameter, gradient in zip(trained, earlier, strict=True):
                 parameter.grad = gradient
@@ -67,6 +84,10 @@ class EagerStep:
         return Outcome(loss, outputs, gradients, writes)
 
     def _distribute(self, tensor: Tensor, dim: int | None) -> Tensor:
+        if isinstance(tensor, DistTensor) and tensor.process_mesh in self._other_meshes:
+            return tensor
+        if self._other_meshes:
+            return unshard_dtensor(tensor)
         if self._mesh.size() == 1 or (dim is None and not isinstance(tensor, DistTensor)):
             return tensor
         split = None if dim is None else Split(dim, 1, tensor.shape[dim])
@@ -86,17 +107,21 @@ class EagerStep:
             if (at := placement.residence(parameter)) and at.stored is not at.read
         ]
         data = placement.read([parameter for parameter, _, _ in sharded])
-        for (parameter, _, layout), local in zip(sharded, data, strict=True):
-            parameter.piece = Piece(spec_of(layout, local.dtype), local)
+        shared = {id(parameter) for parameter, _, _ in sharded if placement.has_window(parameter)}
+        lent = [
+            Piece(spec_of(s[2], local.dtype), local) for s, local in zip(sharded, data, strict=True)
+        ]
+        for (parameter, _, _), piece in zip(sharded, lent, strict=True):
+            parameter.piece = piece
         try:
             yield
-            for parameter, _, _ in sharded:
-                if parameter.piece.writes[0]:
-                    if placement.has_window(parameter):
-                        raise ModelError(
-                            "This step wrote to a parameter, which the step that was planned did "
-                            "not.\nUse Strategy(capture='off') for such a model."
-                        )
+            for (parameter, _, _), piece in zip(sharded, lent, strict=True):
+                if piece.writes[0] and id(parameter) in shared:
+                    raise ModelError(
+                        "This step wrote to a parameter, which the step that was planned did not.\n"
+                        "Use Strategy(capture='off') for such a model."
+                    )
+                if piece.writes[0] or parameter.piece is not piece:
                     writes.append((parameter, wrap(parameter.piece)))
         finally:
             for parameter, piece, _ in sharded:
@@ -112,6 +137,8 @@ class EagerStep:
             )
             if gradient.is_sparse and isinstance(parameter, DistTensor):
                 gradient = gradient.to_dense()
+            if not isinstance(parameter, DistTensor) and mesh.size() < job.world_size():
+                gradient = whole(gradient)
             changes.append(
                 (local_of(gradient), layout_of(gradient, mesh), layout_of(parameter, mesh))
             )

@@ -141,7 +141,7 @@ class Engine:
         self._replicas.adopt(
             {f"{value.name} (input {at})": tensor for at, (value, tensor) in state}
         )
-        if self.planning.would_move(task.mode):
+        if self.planning.would_move(task.mode, captured.graph):
             for other in self._histories.values():
                 other.programs.clear()
             self.latest.clear()

@@ -10,20 +10,21 @@ from torch import Tensor
 
 from meshwright.comm import job
 from meshwright.graph.capture import Captured
-from meshwright.graph.graph import Value
+from meshwright.graph.graph import Graph, Value
 from meshwright.graph.task import Batch, Task
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import ProcessMesh
-from meshwright.parallel.state import Residences, is_placed_by_user, stored_layout
+from meshwright.parallel.state import Residences
 from meshwright.planner.assignment import Assignment
 from meshwright.planner.cluster import Cluster
 from meshwright.planner.costs import Costs, Residence
 from meshwright.planner.plan import Plan
-from meshwright.planner.search import candidates, mesh_for, search
+from meshwright.planner.search import annotated, candidates, mesh_for, search
 from meshwright.planner.space import Candidate, shard_further
 from meshwright.planner.strategy import Strategy
 from meshwright.runtime.eager import EagerStep
 from meshwright.runtime.program import Outcome, Program
+from meshwright.tensor.dist_tensor import stored_layout, user_layouts
 
 
 class Planning:
@@ -54,12 +55,20 @@ class Planning:
         self.placement, self._made_for = Residences([], use_windows=False), None
         return True
 
-    def would_move(self, mode: str) -> bool:
-        return self._made_for is None or (mode == "train" and self._made_for != "train")
+    def would_move(self, mode: str, graph: Graph | None = None) -> bool:
+        elsewhere = graph and any(at.mesh != self.candidate.mesh for at in graph.annotations)
+        return (
+            bool(elsewhere)
+            or self._made_for is None
+            or (mode == "train" and self._made_for != "train")
+        )
 
     def compile(self, captured: Captured, mode: str) -> Program:
-        graph, own, moves = captured.graph, job.current(), self.would_move(mode)
-        options = self._options(list(graph.state.values())) if moves else [self.candidate]
+        graph, own = captured.graph, job.current()
+        moves = self.would_move(mode, graph)
+        layouts = graph.annotations
+        options = [annotated(self.strategy, layouts)] if layouts else self._candidates
+        options = options if moves else [self.candidate]
         movable = {id(parameter) for parameter in self._movable()} if moves else set()
         fixed: dict[Value, Residence] = {
             value: self._residence(tensor, options[0].mesh)
@@ -85,14 +94,18 @@ class Planning:
         if not self.would_move(mode or ""):
             return
         ranks, sharding = job.world_size(), self.strategy.sharding or 0
-        meshes = _meshes(self._parameters())
-        mesh = meshes[0] if meshes else mesh_for(ranks, 1)
+        layouts = user_layouts(self._parameters())
+        meshes = list(dict.fromkeys(layout.mesh for layout in layouts))
+        is_regular = [mesh.size() for mesh in meshes] in ([], [ranks])
+        mesh = meshes[0] if meshes and is_regular else mesh_for(ranks, 1)
         # The user's layouts say which axes hold the weights; the batch takes the others.
-        taken = {axis for layout in _user_layouts(self._parameters()) for axis in layout.splits}
-        splits_batch = [axis not in taken for axis in range(mesh.ndim)]
+        taken = {axis for layout in layouts for axis in layout.splits}
+        splits_batch = [is_regular and axis not in taken for axis in range(mesh.ndim)]
         self._place(
             Candidate(mesh, (None,) * mesh.ndim, sharding), splits_batch, {}, use_windows=False
         )
+        if not is_regular:
+            self._eager = EagerStep(mesh, splits_batch, self.placement, meshes)
         dp = mesh.size(axis for axis in range(mesh.ndim) if splits_batch[axis])
         self.plan = Plan(dp=dp, tp=mesh.size() // dp, sharding=sharding, eager_reason=reason)
         self._made_for = mode
@@ -101,15 +114,9 @@ class Planning:
     def eager_step(self, task: Task, batch: Batch, parameters: Sequence[Tensor]) -> Outcome:
         return self._eager(task, batch, parameters)
 
-    def _options(self, tensors: Sequence[Tensor]) -> list[Candidate]:
-        meshes = _meshes(tensors)
-        if not meshes:
-            return self._candidates
-        return [Candidate(meshes[0], (None,) * meshes[0].ndim, self.strategy.sharding)]
-
     def _movable(self) -> list[Tensor]:
         """Parameters that share memory with another stay as they are, and so keep sharing it."""
-        parameters = [p for p in self._parameters() if not is_placed_by_user(p)]
+        parameters = [p for p in self._parameters() if not user_layouts([p])]
         owners = collections.Counter(p.data_ptr() for p in parameters if stored_layout(p) is None)
         return [p for p in parameters if stored_layout(p) or owners[p.data_ptr()] == 1]
 
@@ -136,12 +143,3 @@ class Planning:
             residences.append((parameter, planned.get(id(parameter), default)))
         self.candidate, self.placement = candidate, Residences(residences, use_windows)
         self._eager = EagerStep(candidate.mesh, splits_batch, self.placement)
-
-
-def _user_layouts(tensors: Sequence[Tensor]) -> list[Layout]:
-    layouts = (stored_layout(tensor) for tensor in tensors if is_placed_by_user(tensor))
-    return [layout for layout in layouts if layout]
-
-
-def _meshes(tensors: Sequence[Tensor]) -> list[ProcessMesh]:
-    return list(dict.fromkeys(layout.mesh for layout in _user_layouts(tensors)))

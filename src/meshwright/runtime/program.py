@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from meshwright import internals
-from meshwright.comm import job
+from meshwright.comm import allocator, job
 from meshwright.graph.capture import Captured
 from meshwright.graph.listing import compile_function, write_function
 from meshwright.graph.task import Batch
-from meshwright.kernels import allocator, products
+from meshwright.kernels import products
 from meshwright.parallel.state import Residences
 from meshwright.planner.assignment import Assignment
 from meshwright.planner.costs import Costs

@@ -14,7 +14,6 @@ from meshwright.comm import job
 from meshwright.data.loader import DistLoader
 from meshwright.errors import ArgumentError, ModelError, StrategyError
 from meshwright.graph.capture import named_tensors
-from meshwright.kernels.allocator import keep_freed_memory
 from meshwright.parallel.replicas import Replicas
 from meshwright.planner.strategy import Strategy
 from meshwright.runtime.dist_model import DistModel, model_state
@@ -57,8 +56,6 @@ def to_static(
                 part.to(own.device)
         replicas.adopt(model_state(module, loss, optimizer))
         own.transport.barrier("to_static")
-    if own.device.type == "cpu":
-        keep_freed_memory()
     batches = loader if loader is None or isinstance(loader, DistLoader) else DistLoader(loader)
     return DistModel(module, loss, optimizer, strategy, batch_dims, batches, replicas), batches
 

@@ -1,5 +1,5 @@
 """The eager distributed tensor."""
 
-from meshwright.tensor import dispatch  # gives DistTensor its operators
+from meshwright.tensor import dispatch, resharding  # these complete the class
 
-__all__ = ["dispatch"]
+__all__ = ["dispatch", "resharding"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -36,6 +37,11 @@ def dispatch(_: type, operator: Operator, _types: Any, args: Any = (), kwargs: A
     return _handler(operator)(args, kwargs or {})
 
 
+def forget() -> None:
+    """After the rules have changed."""
+    _handler.cache_clear()
+
+
 @functools.cache
 def _handler(operator: Operator) -> Handler:
     if operator in (aten.detach.default, aten.alias.default):
@@ -59,7 +65,7 @@ def _handler(operator: Operator) -> Handler:
 
 def _remembering(operator: Operator) -> Handler:
     runners: dict[Hashable, Runner] = {}
-    # An optimizer passes new numbers at every step. To a pointwise rule only a zero matters.
+    # An optimizer passes new numbers at every step. To a pointwise rule most are alike.
     any_number = torch.Tag.pointwise in operator.tags
 
     def key_of(items: Any, tensors: list[Tensor]) -> Hashable:
@@ -78,7 +84,7 @@ def _remembering(operator: Operator) -> Handler:
                 is_dense = item.layout == torch.strided and not item.is_nested
                 key.append((item.shape, item.dtype, item.stride()) if is_dense else item.layout)
             elif kind is float:
-                key.append((kind, item == 0 if any_number else repr(item)))
+                key.append((kind, None if any_number and 0 < abs(item) < math.inf else repr(item)))
             else:
                 key.append((kind, None if kind is torch.Generator else item))
         return tuple(key)

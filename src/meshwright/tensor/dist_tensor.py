@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import copy
 import functools
-from collections.abc import Callable
-from typing import Any, ClassVar, NoReturn
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar, NoReturn, Self
 
 import torch
 from torch import Tensor
 
 from meshwright import internals
 from meshwright.comm import job
-from meshwright.errors import OperatorError
+from meshwright.errors import CaptureError, OperatorError
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import ProcessMesh
 from meshwright.layout.placements import Placement, to_placements
 from meshwright.tensor.piece import Piece, gather_everywhere, move, spec_of
+
+_OWN_ATTRIBUTES = ("piece", "has_own_hook", "placed_by_planner")
+
+# Within a step of `to_static` it is "traced" or "eager": there the user's tensors may be fake or
+# plain where, called by hand, they would be distributed.
+step_kind: contextvars.ContextVar[str | None] = contextvars.ContextVar("step_kind", default=None)
 
 
 class DistTensor(Tensor):
@@ -28,6 +36,7 @@ class DistTensor(Tensor):
 
     piece: Piece
     refresh: ClassVar[Callable[[Piece], None]]  # set by `dispatch`, as is `__torch_dispatch__`
+    settle_gradient: ClassVar[Any]  # set by `resharding`
     __torch_function__ = internals.no_torch_function  # type: ignore[assignment]
 
     @property
@@ -40,8 +49,15 @@ class DistTensor(Tensor):
 
     def to_local(self) -> Tensor:
         """This rank's piece; an empty tensor on a rank outside the mesh."""
-        local: Tensor = apply(_ToLocal, self)
-        return local
+        return to_local(self)
+
+    def requires_grad_(self, mode: bool = True) -> Self:
+        super().requires_grad_(mode)
+        if mode and self.is_leaf and not vars(self).keys() & {"has_own_hook", "placed_by_planner"}:
+            vars(self)["has_own_hook"] = True
+            hook = functools.partial(DistTensor.settle_gradient, self.piece.spec.layout)
+            self.register_hook(hook)  # type: ignore[no-untyped-call]
+        return self
 
     def tolist(self) -> Any:
         return whole(self).tolist()
@@ -56,17 +72,22 @@ class DistTensor(Tensor):
     @data.setter
     def data(self, value: Tensor) -> None:
         # PyTorch's own setter would swap the sizes and leave the piece behind.
-        if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
+        if value.shape != self.shape:
             raise OperatorError(
-                f"A distributed {self.dtype} tensor of shape {tuple(self.shape)} cannot become a "
-                f"{value.dtype} one of shape {tuple(value.shape)} on {value.device}.\n"
-                "Convert or resize the module before it is distributed."
+                f"A distributed tensor of shape {tuple(self.shape)} cannot take data of shape "
+                f"{tuple(value.shape)}.\nResize the module before it is distributed."
             )
-        wrap(self.piece).copy_(value.detach())
+        layout = self.piece.spec.layout
+        is_alike = isinstance(value, DistTensor) and value.piece.spec.layout is layout
+        new = value.data if is_alike else from_piece(local_in(value, layout), layout)
+        internals.copy_sizes(self, new)
+        self.piece = vars(new)["piece"]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> DistTensor:
         result = wrap(Piece(self.piece.spec, local_of(self).clone()))
-        attributes = {name: value for name, value in vars(self).items() if name != "piece"}
+        attributes = {
+            name: value for name, value in vars(self).items() if name not in _OWN_ATTRIBUTES
+        }
         vars(result).update(copy.deepcopy(attributes, memo))
         result.requires_grad_(self.requires_grad)
         result.grad = copy.deepcopy(self.grad, memo) if self.is_leaf else None
@@ -118,6 +139,11 @@ def local_of(tensor: Tensor) -> Tensor:
     return piece.local
 
 
+def stored_layout(tensor: Tensor) -> Layout | None:
+    """A distributed tensor's layout; None for a plain one."""
+    return tensor.piece.spec.layout if isinstance(tensor, DistTensor) else None
+
+
 def layout_of(tensor: Tensor, mesh: ProcessMesh) -> Layout:
     """A tensor's layout. A plain tensor counts as replicated on `mesh`."""
     return (
@@ -149,10 +175,46 @@ def apply(function: Any, *args: Any) -> Any:
 
 class _ToLocal(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, tensor: DistTensor) -> Tensor:
-        context.layout = tensor.piece.spec.layout
+    def forward(context: Any, tensor: DistTensor, varying: Iterable[int]) -> Tensor:
+        layout = gradient_layout(tensor.piece.spec.layout)
+        context.layout = layout.replace({a: "sum" for a in varying if layout.states[a] is None})
         return local_of(tensor).detach()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Tensor:
-        return from_piece(gradient, gradient_layout(context.layout))
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return from_piece(gradient, context.layout), None
+
+
+def to_local(tensor: DistTensor, varying: Iterable[int] = ()) -> Tensor:
+    """Along the axes in `varying`, replicas use the piece differently, so their gradients add."""
+    refuse_tracing("to_local")
+    local: Tensor = apply(_ToLocal, tensor, varying)
+    return local
+
+
+def refuse_tracing(name: str) -> None:
+    if step_kind.get() == "traced":
+        raise CaptureError(f"it works on the ranks' pieces, with {name}")
+
+
+def user_layouts(tensors: Iterable[Tensor]) -> list[Layout]:
+    """The layouts of those tensors that the user placed, and not the planner."""
+    placed = (
+        t for t in tensors if isinstance(t, DistTensor) and "placed_by_planner" not in vars(t)
+    )
+    return [tensor.piece.spec.layout for tensor in placed]
+
+
+def user_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
+    """A tensor's gradient hooks, without our own."""
+    hooks = internals.gradient_hooks(tensor)
+    return [h for h in hooks if getattr(h, "func", None) is not DistTensor.settle_gradient]
+
+
+@contextlib.contextmanager
+def within_step(kind: str) -> Iterator[None]:
+    token = step_kind.set(kind)
+    try:
+        yield
+    finally:
+        step_kind.reset(token)

@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from meshwright import internals
-from meshwright.comm import job
 from meshwright.internals import Operator
 from meshwright.layout.layout import Layout
 from meshwright.rules.call import named_arguments
 from meshwright.rules.mutation import written
 from meshwright.structure import map_arguments
 from meshwright.tensor import views
-from meshwright.tensor.dist_tensor import DistTensor, from_piece, local_in, local_of, whole
+from meshwright.tensor.dist_tensor import DistTensor, from_piece, local_in, stored_layout, whole
 from meshwright.tensor.gathered import run_gathered
 
 _OPTIMIZERS = {"_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"}
@@ -42,20 +41,24 @@ def run_lists(
         if isinstance(arg, list) and arg and isinstance(arg[0], Tensor)
     ]
     writes = [at for at in columns if internals.parameters(operator)[at].written]
-    layouts = [t.piece.spec.layout if isinstance(t, DistTensor) else None for t in args[0]]
+    layouts = list(map(stored_layout, args[0]))
     rows = [{at: args[at][row] for at in columns} for row in range(len(layouts))]
     if "out" in written(operator) or not all(
-        _is_local(row, layout, writes, name in _OPTIMIZERS)
-        for row, layout in zip(rows, layouts, strict=True)
+        _is_local(row, layout, writes) for row, layout in zip(rows, layouts, strict=True)
     ):
         return run_gathered(operator, tensors, args, kwargs)
     others = [None if at in columns else arg for at, arg in enumerate(args)]
     local_args, local_kwargs = map_arguments((others, kwargs), DistTensor, whole)
     for at in columns:
         local_args[at] = list(map(_piece, args[at], layouts))
+        if name in _OPTIMIZERS and at in writes:  # their kernels walk all tensors with one index
+            local_args[at] = [tensor.contiguous() for tensor in local_args[at]]
     results = operator(*local_args, **local_kwargs)
     for at in writes:
-        for tensor in args[at]:
+        for tensor, local in zip(args[at], local_args[at], strict=True):
+            held = tensor.piece.local if isinstance(tensor, DistTensor) else tensor
+            if local is not held:
+                held.copy_(local)
             if isinstance(tensor, DistTensor):
                 views.commit(tensor.piece)
     if results is None:
@@ -64,24 +67,12 @@ def run_lists(
     return [result if layout is None else from_piece(result, layout) for result, layout in pairs]
 
 
-def _is_local(
-    row: dict[int, Tensor], layout: Layout | None, writes: list[int], fused: bool
-) -> bool:
-    if layout is not None and (layout.partial or job.rank() not in layout.mesh):
-        return False
-    for at, tensor in row.items():
-        own = tensor.piece.spec.layout if isinstance(tensor, DistTensor) else None
-        if tensor.ndim and tensor.shape != row[0].shape:
-            return False
-        # A fused kernel walks all its tensors with one index.
-        if at in writes and (own is not layout or (fused and not _walks_alike(tensor, row[0]))):
-            return False
-    return True
-
-
-def _walks_alike(tensor: Tensor, first: Tensor) -> bool:
-    one, other = local_of(tensor), local_of(first)
-    return one.stride() == other.stride() or (one.is_contiguous() and other.is_contiguous())
+def _is_local(row: dict[int, Tensor], layout: Layout | None, writes: list[int]) -> bool:
+    return not (layout and layout.partial) and all(
+        (not tensor.ndim or tensor.shape == row[0].shape)
+        and (at not in writes or stored_layout(tensor) is layout)
+        for at, tensor in row.items()
+    )
 
 
 def _piece(tensor: Tensor, layout: Layout | None) -> Tensor:

@@ -72,7 +72,9 @@ class Piece:
 
 def move(local: Tensor, source: Layout, target: Layout) -> Tensor:
     """This rank's piece under another layout."""
-    return local if source is target else transfer(source, target, local.dtype)(local)[0]
+    if source is not target:
+        return transfer(source, target, local.dtype)(local)[0]
+    return local if job.rank() in target.mesh else local.new_empty(0)
 
 
 def gather_everywhere(local: Tensor, layout: Layout) -> Tensor:

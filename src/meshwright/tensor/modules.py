@@ -1,0 +1,76 @@
+"""Distributing a module's parameters by hand."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from meshwright import internals
+from meshwright.errors import ArgumentError, LayoutError
+from meshwright.layout.mesh import ProcessMesh
+from meshwright.layout.placements import Replicate, require_mesh
+from meshwright.tensor.creation import shard_tensor
+from meshwright.tensor.dist_tensor import DistTensor
+
+
+def shard_layer(
+    module: Module,
+    mesh: ProcessMesh,
+    shard_fn: Callable[[str, Module, ProcessMesh], object] | None = None,
+) -> Module:
+    """Call `shard_fn(name, submodule, mesh)` on each submodule, and replicate what is left.
+
+    Parameters and buffers keep their identity, so ties and an existing optimizer still hold.
+
+    >>> import meshwright as mw
+    >>> def by_rows(name, layer, mesh):
+    ...     layer.weight = mw.shard_tensor(layer.weight, mesh, [mw.Shard(0)])
+    >>> layer = shard_layer(torch.nn.Linear(4, 6), mw.ProcessMesh([0]), by_rows)
+    >>> layer.weight.placements, layer.bias.placements
+    ([Shard(dim=0)], [Replicate()])
+    """
+    if not isinstance(module, Module):
+        raise ArgumentError(f"module must be a torch.nn.Module, but is a {type(module).__name__}.")
+    require_mesh(mesh)
+    before = list(_slots(module))
+    if shard_fn is not None:
+        for name, submodule in list(module.named_modules()):
+            shard_fn(name, submodule, mesh)
+    placed: dict[int, tuple[str, DistTensor]] = {}
+    for path, owner, name, old in before:
+        new = getattr(owner, name, None)
+        if new is not old and isinstance(new, DistTensor) and new.shape == old.shape:
+            first_path, first = placed.setdefault(id(old), (path, new))
+            if first.piece.spec.layout is not new.piece.spec.layout:
+                raise LayoutError(
+                    f"{first_path} and {path} are tied, but were placed as {first.placements} and "
+                    f"{new.placements}.\nGive both one layout, or place only one of them."
+                )
+            setattr(owner, name, old)
+    for *_, old in before:
+        if id(old) in placed:
+            _take_over(old, placed.pop(id(old))[1])
+    for *_, tensor in list(_slots(module)):
+        if not isinstance(tensor, DistTensor):
+            _take_over(tensor, shard_tensor(tensor, mesh, [Replicate()] * mesh.ndim))
+    return module
+
+
+def _slots(module: Module) -> Iterator[tuple[str, Module, str, Tensor]]:
+    for prefix, owner in module.named_modules():
+        own = owner.named_parameters(recurse=False, remove_duplicate=False)
+        for name, tensor in *own, *owner.named_buffers(recurse=False, remove_duplicate=False):
+            yield f"{prefix}.{name}".lstrip("."), owner, name, tensor
+
+
+def _take_over(tensor: Tensor, new: DistTensor) -> None:
+    gradient = tensor.grad
+    internals.become(tensor, new.detach())
+    vars(tensor).pop("placed_by_planner", None)
+    tensor.requires_grad_(new.requires_grad)
+    if gradient is not None:
+        with torch.no_grad():
+            tensor.grad = shard_tensor(gradient, new.process_mesh, new.placements)
