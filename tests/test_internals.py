@@ -20,7 +20,7 @@ class Hollow(torch.Tensor):
 
 
 def hollow(shape=(2, 3), strides=(1, 2)):
-    return internals.hollow_tensor(Hollow, shape, strides, torch.float32, torch.device("cpu"), 4)
+    return internals.hollow_factory(Hollow, shape, strides, torch.float32, torch.device("cpu"), 4)()
 
 
 def test_no_other_module_imports_a_private_part_of_pytorch():
@@ -101,6 +101,17 @@ def test_a_backward_node_has_the_number_of_its_forward():
         next(p[1:] for p in positions if p[0] is op) for op in (aten.sin.default, aten.cos.default)
     )
     assert (forward, backward) == ((False, forward[1]), (True, forward[1]))
+
+
+def test_modes_and_forward_differentiation_are_noticed():
+    assert not internals.is_observed()
+    for context in (
+        internals.quiet_fake_mode(),
+        torch.device("cpu"),
+        torch.autograd.forward_ad.dual_level(),
+    ):
+        with context:
+            assert internals.is_observed()
 
 
 def test_without_autograd():

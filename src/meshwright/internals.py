@@ -18,6 +18,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensor,
     FakeTensorMode,
 )
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = ["FakeTensor", "FakeTensorMode", "Operator", "OperatorFamily", "TorchDispatchMode"]
@@ -30,7 +31,19 @@ NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 
 no_torch_function = torch._C._disabled_torch_function_impl
 _DATA: Any = vars(torch._C.TensorBase)["data"]
-_make_wrapper = torch.Tensor._make_wrapper_subclass
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_function_modes = torch._C._is_torch_function_mode_enabled
+
+_aten: Any = torch.ops.aten
+_METHODS: dict[Any, Callable[..., Any]] = {
+    _aten.reshape.default: torch.Tensor.reshape,
+    _aten.t.default: torch.Tensor.t,
+    _aten.transpose.int: torch.Tensor.transpose,
+    _aten.add.Tensor: torch.add,
+    _aten.sub.Tensor: torch.sub,
+    _aten.mul.Tensor: torch.mul,
+    _aten.div.Tensor: torch.div,
+}
 
 
 class Parameter(NamedTuple):
@@ -71,8 +84,8 @@ def find_operator(item: object) -> Operator | OperatorFamily | None:
 
 
 def direct(function: Callable[..., Any]) -> Callable[..., Any]:
-    """An operator's C++ entry, without the Python frame in front of it."""
-    return function._op if isinstance(function, Operator) else function
+    """An operator's quickest entry: its C++ one, or the method of the same meaning."""
+    return _METHODS.get(function, function._op) if isinstance(function, Operator) else function
 
 
 @functools.cache
@@ -96,16 +109,22 @@ def core_decompositions() -> Mapping[Operator, Callable[..., Any]]:
     return cast(Mapping[Operator, Callable[..., Any]], _core_aten_decompositions_post_autograd())
 
 
-def hollow_tensor(
+def hollow_factory(
     cls: type[Subclass],
     shape: Sequence[int],
     strides: Sequence[int],
     dtype: torch.dtype,
     device: torch.device,
-    offset: int = 0,
-) -> Subclass:
-    """An instance of a tensor subclass that has sizes, but no storage."""
-    return _make_wrapper(cls, shape, strides, offset, None, dtype, torch.strided, device)
+    offset: int,
+) -> Callable[[], Subclass]:
+    """Makes instances of a tensor subclass that have sizes, but no storage."""
+    settings = shape, strides, offset, None, dtype, torch.strided, device
+    return functools.partial(torch.Tensor._make_wrapper_subclass, cls, *settings)
+
+
+def is_observed() -> bool:
+    """Whether a mode, or forward differentiation, needs to see each operator."""
+    return _dispatch_modes() > 0 or _function_modes() or forward_ad._current_level >= 0
 
 
 def convert_assigned_data(convert: Callable[[Any], Any]) -> None:

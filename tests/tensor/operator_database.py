@@ -185,10 +185,8 @@ def check(name, samples=SAMPLES):
         for function, sample, style in itertools.product(variants, picked, STYLES):
             verdict, detail = judge(entry, function, sample, style, chance, routes)
             if VERDICTS.index(verdict) > VERDICTS.index(worst[0]):
-                worst = (
-                    verdict,
-                    f"{detail} ({style}, {map_arguments(sample, torch.Tensor, lambda t: list(t.shape))})",
-                )
+                shapes = map_arguments(sample, torch.Tensor, lambda t: list(t.shape))
+                worst = verdict, f"{detail} ({style}, {shapes})"
     dispatch.forget()
     everyone = job.current().transport.gather_objects(worst, "verdicts")
     return max(everyone, key=lambda pair: VERDICTS.index(pair[0]))

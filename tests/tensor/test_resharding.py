@@ -27,10 +27,10 @@ def random_pair(chance, reductions):
     return [random_layout(chance, mesh, shape, reductions) for mesh in meshes]
 
 
-def received_by(action):
+def received_by(action, *args):
     transport = job.current().transport
     before = transport.received_bytes
-    result = action()
+    result = action(*args)
     return result, transport.received_bytes - before
 
 
@@ -41,9 +41,7 @@ def test_a_rank_receives_exactly_the_elements_that_it_lacks():
         source, target = random_pair(chance, reductions=())
         value = torch.arange(math.prod(source.shape), dtype=torch.float32).view(source.shape)
         tensor = mw.shard_tensor(value, source.mesh, to_placements(source))
-        moved, received = received_by(
-            lambda: mw.reshard(tensor, target.mesh, to_placements(target))
-        )
+        moved, received = received_by(mw.reshard, tensor, target.mesh, to_placements(target))
         wanted = elements(target, mw.rank())
         assert received == 4 * len(wanted - elements(source, mw.rank())), (source, target)
         assert set(moved.to_local().flatten().tolist()) == wanted
@@ -57,10 +55,10 @@ def test_a_reduction_receives_the_least_that_it_can():
     mesh = mw.ProcessMesh(list(range(count)))
     tensor = mw.shard_tensor(torch.ones(1200, 60), mesh, [Partial()])
     others = tensor.nbytes * (count - 1) // count
-    assert received_by(lambda: mw.reshard(tensor, mesh, [Shard(1)]))[1] == others
-    assert received_by(lambda: mw.reshard(tensor, mesh, [Replicate()]))[1] == 2 * others
+    assert received_by(mw.reshard, tensor, mesh, [Shard(1)])[1] == others
+    assert received_by(mw.reshard, tensor, mesh, [Replicate()])[1] == 2 * others
     rows = mw.reshard(tensor, mesh, [Shard(0)])
-    assert received_by(lambda: mw.reshard(rows, mesh, [Partial("min")]))[1] == 0
+    assert received_by(mw.reshard, rows, mesh, [Partial("min")])[1] == 0
 
 
 @on_ranks(4, transports=BOTH)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
+import sys
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -27,6 +29,22 @@ _PACKED_BELOW = 1 << 18
 _HEADER_TAG, _DATA_TAG = 0, 1
 
 
+@contextlib.contextmanager
+def _patient_threads() -> Iterator[None]:
+    """Threads that start in the block do not preempt others when they wake.
+
+    Gloo's socket thread spins on a lock that the calling thread holds. If it takes the caller's
+    core, each message loses a whole time slice.
+    """
+    changes = sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER
+    with contextlib.ExitStack() as undo:
+        with contextlib.suppress(OSError):  # a sandbox may refuse, which only costs time
+            if changes:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
+
+
 class DistributedTransport(Transport):
     """Point-to-point calls on groups of all ranks, so a sub-mesh needs no group of its own."""
 
@@ -38,11 +56,12 @@ class DistributedTransport(Transport):
         super().__init__(rank, size)
         # Gloo drops a message whose handle is freed before it is delivered.
         self._headers: dict[int, deque[Any]] = defaultdict(deque)
-        self._unfinished: dict[Wait, None] = {}
+        self._unfinished: dict[int, Wait] = {}
         if size == 1:
             return
         # Groups of our own keep our messages apart from the user's.
-        self._host: Any = dist.new_group(backend="gloo", timeout=timeout)
+        with _patient_threads():
+            self._host: Any = dist.new_group(backend="gloo", timeout=timeout)
         if device.type == "cuda":
             self.name = "nccl"
             self._device: Any = dist.new_group(backend="nccl", timeout=timeout)
@@ -74,7 +93,7 @@ class DistributedTransport(Transport):
                 self._headers[peer].popleft().wait()
 
     def _drain(self, peers: Sequence[int]) -> None:
-        for wait in list(self._unfinished):
+        for wait in list(self._unfinished.values()):
             wait()
         super()._drain(peers)
         for peer in peers:
@@ -95,7 +114,7 @@ class DistributedTransport(Transport):
         works = self._start(outgoing, incoming)
 
         def wait() -> None:
-            if self._unfinished.pop(wait, True):
+            if self._unfinished.pop(id(works), None) is None:
                 return
             for peer, work in works:
                 with self._talking_to(peer):
@@ -110,7 +129,7 @@ class DistributedTransport(Transport):
                         targets[index].copy_(arrived)
                 starts = targets
 
-        self._unfinished[wait] = None
+        self._unfinished[id(works)] = wait
         if wrong:
             wait()
             raise self._refuse(header, wrong)

@@ -87,7 +87,7 @@ class SharedMemoryTransport(Transport):
         super().__init__(bootstrap.rank, bootstrap.size)
         self._timeout = timeout.total_seconds() if timeout else math.inf
         # Small enough to stay in the cache between the writer and the reader.
-        self._slot_bytes = aligned(max((4 << 20) // self.size, 1 << 17))
+        self._slot_bytes = aligned(max((2 << 20) // self.size, 1 << 17))
         stride = _CONTROL_BYTES + 2 * self._slot_bytes
         self._memory = _map_together(bootstrap, stride * self.size**2)
         whole = torch.frombuffer(self._memory, dtype=torch.uint8)

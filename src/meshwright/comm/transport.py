@@ -53,7 +53,7 @@ def fingerprint(description: str) -> bytes:
 
 
 def combine(reduction: str, first: Tensor, second: Tensor, out: Tensor) -> Tensor:
-    """Reduce two tensors into `out`. PyTorch has no arithmetic for some dtypes; those are widened."""
+    """Reduce two tensors into `out`. Dtypes that PyTorch cannot add are widened."""
     function, dtype = _COMBINE[reduction], out.dtype
     if dtype in _UNSIGNED:
         flip = 0 if reduction == "sum" else -(2**63)  # makes the signed order the unsigned one

@@ -24,25 +24,27 @@ from meshwright.tensor import views
 from meshwright.tensor.dist_tensor import DistTensor, gradient_layout, layout_of, wrap
 from meshwright.tensor.gathered import run_gathered, store
 from meshwright.tensor.lists import is_list_operator, run_lists
-from meshwright.tensor.operation import Operation, common_mesh, describe
+from meshwright.tensor.operation import Operation, Runner, common_mesh, describe
 from meshwright.tensor.selection import cheapest, keeping
 
-Runner = Callable[[list[Tensor], Sequence[Any], dict[str, Any]], Any]
 Handler = Callable[[Sequence[Any], dict[str, Any]], Any]
 
 _REMEMBERED_CALLS = 4096  # per operator
+_handlers: dict[int, Handler] = {}  # by the operator's id, since its hash runs in Python
 
 
 def dispatch(_: type, operator: Operator, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    return _handler(operator)(args, kwargs or {})
+    handler = _handlers.get(id(operator))
+    if handler is None:
+        handler = _handlers[id(operator)] = _handler(operator)
+    return handler(args, kwargs or {})
 
 
 def forget() -> None:
     """After the rules have changed."""
-    _handler.cache_clear()
+    _handlers.clear()
 
 
-@functools.cache
 def _handler(operator: Operator) -> Handler:
     if operator in (aten.detach.default, aten.alias.default):
         return lambda args, _: wrap(args[0].piece)
@@ -118,7 +120,7 @@ def _runner(
             return gathered
         if ignores_first_input(call):
             given[0] = gradient_layout(given[0])
-        return Operation(cheapest(rule, mesh, given), given, device)
+        return Operation(cheapest(rule, mesh, given), given, device).quickest()
     pure = pure_variant(operator)
     if pure is None:
         return gathered
@@ -159,5 +161,27 @@ def _change_sizes(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any
     return tensor
 
 
+def _shortcut(name: str, operator: Operator) -> Callable[[DistTensor, Any], Any]:
+    """Arithmetic that autograd has no part in skips the way through C++ and back."""
+    usual = getattr(Tensor, name)
+
+    @functools.wraps(usual)
+    def method(tensor: DistTensor, other: Any) -> Any:
+        kind = type(other)
+        is_simple = not other.requires_grad if kind is DistTensor else kind in (int, float)
+        if not is_simple or tensor.requires_grad or internals.is_observed():
+            return usual(tensor, other)
+        return dispatch(DistTensor, operator, (), (tensor, other))
+
+    return method
+
+
+for _name, _family in (
+    ("add", aten.add),
+    ("sub", aten.sub),
+    ("mul", aten.mul),
+    ("truediv", aten.div),
+):
+    setattr(DistTensor, f"__{_name}__", _shortcut(f"__{_name}__", _family.Tensor))
 DistTensor.__torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment]
 DistTensor.refresh = views.refresh

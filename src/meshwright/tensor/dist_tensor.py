@@ -18,7 +18,7 @@ from meshwright.errors import CaptureError, OperatorError
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import ProcessMesh
 from meshwright.layout.placements import Placement, to_placements
-from meshwright.tensor.piece import Piece, gather_everywhere, move, spec_of
+from meshwright.tensor.piece import Piece, Spec, gather_everywhere, move, spec_of
 
 _OWN_ATTRIBUTES = ("piece", "has_own_hook", "placed_by_planner")
 
@@ -109,12 +109,17 @@ class DistTensor(Tensor):
 
 
 def wrap(piece: Piece) -> DistTensor:
-    spec = piece.spec
-    tensor = internals.hollow_tensor(
-        DistTensor, spec.layout.shape, spec.strides, spec.dtype, piece.local.device, spec.offset
-    )
+    tensor = factory(piece.spec, piece.local.device)()
     tensor.piece = piece
     return tensor
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def factory(spec: Spec, device: torch.device) -> Callable[[], DistTensor]:
+    shape = spec.layout.shape
+    return internals.hollow_factory(
+        DistTensor, shape, spec.strides, spec.dtype, device, spec.offset
+    )
 
 
 def from_piece(local: Tensor, layout: Layout) -> DistTensor:

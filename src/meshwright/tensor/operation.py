@@ -23,8 +23,10 @@ from meshwright.rules.elementwise import ignores_first_input
 from meshwright.rules.mutation import is_view
 from meshwright.structure import find_arguments, map_arguments
 from meshwright.tensor import views
-from meshwright.tensor.dist_tensor import DistTensor, wrap
+from meshwright.tensor.dist_tensor import DistTensor, factory, wrap
 from meshwright.tensor.piece import Origin, Piece, spec_of
+
+Runner = Callable[[list[Tensor], Sequence[Any], dict[str, Any]], Any]
 
 
 def common_mesh(operator: Operator, tensors: Sequence[Tensor]) -> ProcessMesh:
@@ -114,6 +116,43 @@ class Operation:
                 self._same = None
         self._is_flat = call.args[: len(call.inputs)] == call.inputs
 
+    def quickest(self) -> Runner:
+        """The operation, or for the commonest calls the same with nothing left to decide."""
+        call, local, spec = self._call, self._local, self._specs[0]
+        is_simple = not (self._transfers or self._is_random or self._in_place) and call.returns_one
+        if not is_simple or spec is None or local is None or not self._is_flat or not call.inputs:
+            return self
+        count, is_view, same = len(call.inputs), self._is_view, self._same
+        if same is None and (
+            local.args[:count] != call.inputs
+            or local.kwargs
+            or find_arguments(local.args[count:], Operand)
+        ):
+            return self
+        function, rest = same or internals.direct(local.function), local.args[count:]
+        make = factory(spec, self._device)
+
+        def run(tensors: list[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+            pieces = []
+            for tensor in tensors:
+                if type(tensor) is DistTensor:
+                    piece = tensor.piece
+                    if piece.is_copy:
+                        return self(tensors, args, kwargs)
+                    tensor = piece.local
+                pieces.append(tensor)
+            data = function(*pieces, *args[count:], **kwargs) if same else function(*pieces, *rest)
+            origin = (
+                Origin(piece, call, 0, bool(same) or _overlap(data, piece.local))
+                if is_view
+                else None
+            )
+            result = make()
+            result.piece = Piece(spec, data, origin)
+            return result
+
+        return run
+
     def __call__(self, tensors: list[Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         pieces = []
         for tensor in tensors:
@@ -174,4 +213,8 @@ def _conversion(
 
 
 def _overlap(view: Tensor, base: Tensor) -> bool:
-    return not view.numel() or view.untyped_storage() is base.untyped_storage()
+    return (
+        view.data_ptr() == base.data_ptr()
+        or not view.numel()
+        or view.untyped_storage() is base.untyped_storage()
+    )

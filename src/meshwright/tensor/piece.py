@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,7 +41,8 @@ def spec_of(
     return _interned_spec(layout, dtype, strides, offset)
 
 
-class Origin(NamedTuple):
+@dataclass(slots=True)
+class Origin:
     """How a view was made."""
 
     parent: Piece

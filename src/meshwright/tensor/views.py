@@ -14,21 +14,21 @@ from meshwright.tensor.piece import Piece
 
 def refresh(piece: Piece) -> None:
     """Catch up with writes to the piece's family."""
-    if piece.origin is None or piece.seen == piece.writes[0]:
+    origin = piece.origin
+    if origin is None or piece.seen == piece.writes[0]:
         return
-    parent, call, position, _ = piece.origin
-    again = call.local().run([wrap(parent)])
-    fresh = (again if call.returns_one else again[position]).piece
+    again = origin.call.local().run([wrap(origin.parent)])
+    fresh = (again if origin.call.returns_one else again[origin.position]).piece
     piece.local, piece.origin, piece.seen = fresh.local, fresh.origin, fresh.seen
 
 
 def commit(piece: Piece) -> None:
     """Carry a write to `piece` back to its base."""
     chain = [piece]
-    while piece.origin is not None:
-        parent, call, position, shares_memory = piece.origin
-        if not shares_memory:
-            updated = write_back(call, position, wrap(parent), wrap(piece))
+    while (origin := piece.origin) is not None:
+        parent, call = origin.parent, origin.call
+        if not origin.shares_memory:
+            updated = write_back(call, origin.position, wrap(parent), wrap(piece))
             if updated is None:
                 raise OperatorError(
                     f"A write to the result of {call.name} cannot reach its base, which is laid "
