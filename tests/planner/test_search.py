@@ -85,11 +85,11 @@ def test_search_alone_finds_whole_heads_within_a_fused_projection():
 def test_an_operator_without_a_rule_shows_in_the_plan():
     class Inverse(nn.Linear):
         def forward(self, x):
-            return torch.linalg.matrix_exp(super().forward(x))
+            return torch.linalg.pinv(super().forward(x))
 
     found = plan(Inverse(4, 4), pairs([4], 4, 4)[0], nn.MSELoss())
-    assert "linalg_matrix_exp" in found.gathered
-    assert "for want of a rule: linalg_matrix_exp" in str(found)
+    assert "linalg_pinv" in found.gathered
+    assert "for want of a rule: linalg_pinv" in str(found)
 
 
 @pytest.mark.parametrize(

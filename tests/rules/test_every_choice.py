@@ -73,6 +73,12 @@ CASES = {
     "reorderings": lambda: F.pad(data(4, 2, 5).flip(1).roll(2, -1).tril(), (1, 2, 0, 0), value=1.5),
     "complex": lambda: torch.view_as_real(torch.view_as_complex(data(4, 5, 2)).clone()),
     "strided views": lambda: F.adaptive_avg_pool1d(data(2, 5, 4).transpose(1, 2), 1),
+    "diagonals": lambda: data(4, 5, 4).diagonal_scatter(data(5, 3), 1, 0, 2).diagonal(0, 1, 2),
+    "batches of matrices": lambda: torch.linalg.matrix_exp(data(2, 5, 3, 3)).detach(),
+    "transforms": lambda: torch.fft.irfft(torch.fft.rfft(data(2, 5, 6).detach(), dim=1), dim=1),
+    "sampling": lambda: F.grid_sample(data(4, 2, 3, 3), data(4, 2, 2, 2), align_corners=True),
+    "lookups": lambda: torch.bucketize(data(4, 5), torch.tensor([-1.0, 0, 1]).double()),
+    "added vector product": lambda: torch.addmv(data(4), data(4, 5), data(5)),
     "sums": lambda: (
         data(5, 2, 4).sum((0, 2)),
         data(5, 2).mean(),

@@ -1,5 +1,23 @@
 """One declarative rule per operator. The planner, the lowering and eager mode all read them."""
 
-from meshwright.rules import elementwise, indexing, layers, losses, products, reductions, shapes
+from meshwright.rules import (
+    batched,
+    elementwise,
+    indexing,
+    layers,
+    losses,
+    products,
+    reductions,
+    shapes,
+)
 
-__all__ = ["elementwise", "indexing", "layers", "losses", "products", "reductions", "shapes"]
+__all__ = [
+    "batched",
+    "elementwise",
+    "indexing",
+    "layers",
+    "losses",
+    "products",
+    "reductions",
+    "shapes",
+]

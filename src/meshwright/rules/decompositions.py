@@ -15,6 +15,7 @@ from meshwright.rules.bodies import is_dense
 from meshwright.rules.call import Operand, is_random, named_arguments
 from meshwright.rules.losses import MEAN, SUM
 from meshwright.rules.rule import aten, builder_for
+from meshwright.structure import map_arguments
 
 Decomposition = Callable[..., Any]
 _OURS: dict[Operator, Decomposition] = {}
@@ -167,6 +168,22 @@ def _as_strided(
     )
     in_memory_order = tensor.permute(before).view([size[dim] for dim in after])
     return in_memory_order.permute([after.index(dim) for dim in range(len(after))])
+
+
+def _copy_of(view: Callable[..., Any]) -> Decomposition:
+    def copy(*args: Any) -> Any:
+        return map_arguments(
+            view(*args), Tensor, lambda t: t.clone(memory_format=torch.contiguous_format)
+        )
+
+    return copy
+
+
+_decomposes(aten.narrow_copy.default)(_copy_of(torch.narrow))
+_decomposes(aten.view_copy.default)(_copy_of(torch.reshape))
+_decomposes(aten.permute_copy.default)(_copy_of(torch.permute))
+_decomposes(aten.unbind_copy.int)(_copy_of(torch.unbind))
+_decomposes(aten.dist.default)(lambda one, other, p: torch.linalg.vector_norm(one - other, p))
 
 
 @_decomposes(aten.linalg_vector_norm.default)

@@ -31,9 +31,11 @@ _LINEAR = {
     "hardswish_backward hardtanh_backward leaky_relu_backward mish_backward softplus_backward",
     "softshrink_backward __lshift__ __rshift__",
     "bernoulli native_dropout normal_functional uniform exponential cauchy log_normal geometric",
-    "random poisson binomial _standard_gamma",
+    "normal random poisson binomial _standard_gamma",
 )
 def elementwise(call: Call) -> Rule | None:
+    if call.get("size") is not None:
+        return factory(call)  # `normal` of two numbers
     if call.get("device") is not None and call["device"].type == "meta":
         return None
     # Terms of unlike sign that each become infinite would add up to NaN.

@@ -51,7 +51,11 @@ def pure_variant(operator: Operator) -> Operator | None:
             pure: Operator = getattr(family, overload)
             same = [item[:2] for item in internals.parameters(pure)] == expected
             results = len(internals.return_types(pure))
-            if same and not written(pure) and results == len(written(operator)):
+            if (
+                same
+                and not written(pure)
+                and results == len(written(operator)) == len(internals.return_types(operator))
+            ):
                 return pure
     return None
 

@@ -31,6 +31,12 @@ def vector_product(call: Call) -> Rule:
     return Rule(call, ["m k", "k"], ["m"], reduced="k", flops=2 * call["self"].numel)
 
 
+@rule("addmv")
+def added_vector_product(call: Call) -> Rule:
+    flops = 2 * call["mat"].numel
+    return Rule(call, ["m", "m k", "k"], ["m"], reduced="k", addends="self", flops=flops)
+
+
 @rule("_scaled_dot_product_flash_attention_for_cpu")
 @rule("_scaled_dot_product_flash_attention_for_cpu_backward")
 def attention(call: Call) -> Rule:

@@ -181,6 +181,16 @@ def one_dimension_fewer(call: Call) -> Rule:
     )
 
 
+@rule("diagonal diagonal_scatter")
+def diagonal(call: Call) -> Rule:
+    ndim = call["self"].ndim
+    crossed = wrap([call["dim1"], call["dim2"]], ndim)
+    square = [None if dim in crossed else label for dim, label in enumerate(numbered(ndim))]
+    line = [*filter(None, square), None]
+    result = line if call.name == "diagonal" else square
+    return Rule(call, {"self": square, "src": line}, [result], linear=["self src"])
+
+
 @rule("constant_pad_nd")
 def pad(call: Call) -> Rule:
     padded = {-1 - position // 2 for position, amount in enumerate(call["pad"]) if amount}

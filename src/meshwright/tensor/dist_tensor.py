@@ -124,14 +124,25 @@ def factory(spec: Spec, device: torch.device) -> Callable[[], DistTensor]:
 
 def from_piece(local: Tensor, layout: Layout) -> DistTensor:
     """Wrap a local tensor, without checks and outside autograd."""
-    _guard_data()
+    _guard_memory()
     return wrap(Piece(spec_of(layout, local.dtype), local))
 
 
 @functools.cache
-def _guard_data() -> None:
-    """Once there are distributed tensors, `plain.data = distributed` takes the whole value."""
-    internals.convert_assigned_data(lambda new: whole(new) if isinstance(new, DistTensor) else new)
+def _guard_memory() -> torch.library.Library:
+    """In two places PyTorch reads a tensor's memory without asking it. There it gets the whole."""
+
+    def plain(item: Any) -> Any:
+        return whole(item) if isinstance(item, DistTensor) else item
+
+    internals.convert_assigned_data(plain)
+    split = torch.ops.aten.tensor_split.tensor_indices_or_sections
+    kernels = torch.library.Library("aten", "IMPL")  # they hold for as long as this is kept
+    for key in "AutogradCPU", "AutogradCUDA":
+        kernels.impl(
+            split, lambda x, at, dim=0: internals.run_composite(split, x, plain(at), dim), key
+        )
+    return kernels
 
 
 def local_of(tensor: Tensor) -> Tensor:
