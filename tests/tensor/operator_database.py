@@ -184,6 +184,8 @@ def check(name, samples=SAMPLES):
         )
         for function, sample, style in itertools.product(variants, picked, STYLES):
             verdict, detail = judge(entry, function, sample, style, chance, routes)
+            if function is not entry.op and verdict in VERDICTS[:4]:
+                continue  # of the variant in place, only a failure counts
             if VERDICTS.index(verdict) > VERDICTS.index(worst[0]):
                 shapes = map_arguments(sample, torch.Tensor, lambda t: list(t.shape))
                 worst = verdict, f"{detail} ({style}, {shapes})"
