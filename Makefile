@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark operators
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -24,3 +24,8 @@ test: lint
 benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/step.py
 	$(BIN)/python benchmarks/picks.py
+	$(BIN)/python benchmarks/tensors.py
+	$(BIN)/python benchmarks/memory.py
+
+operators: $(INSTALLED)
+	$(BIN)/python -m tests.tensor.operator_database

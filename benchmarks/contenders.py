@@ -29,7 +29,10 @@ def plain(model, batch):
     kinds = dict.fromkeys(map(type, model.parameters()))
     groups = [{"params": [p for p in model.parameters() if type(p) is kind]} for kind in kinds]
     optimizer = torch.optim.AdamW(groups, lr=1e-4, fused=True)
+    return loop(model, optimizer, batch)
 
+
+def loop(model, optimizer, batch):
     def step():
         loss = model(**batch).loss
         loss.backward()
@@ -55,10 +58,10 @@ def blocks(model):
     return next(part for part in model.modules() if isinstance(part, torch.nn.ModuleList))
 
 
-def fsdp2(model, batch):
+def fsdp2(model, batch, keeps_gathered=True):
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     for part in *blocks(model), model:
-        fully_shard(part, mesh=mesh, reshard_after_forward=False)
+        fully_shard(part, mesh=mesh, reshard_after_forward=not keeps_gathered)
     return plain(model, own_rows(batch))
 
 
@@ -101,3 +104,12 @@ def tensor_parallel(model, batch):
     if tied:
         model.lm_head.weight = model.get_input_embeddings().weight
     return plain(model, batch)
+
+
+def our_data_parallel(model, batch):
+    return plain(mw.DataParallel(model), own_rows(batch))
+
+
+def our_stage(model, batch, stage=3):
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    return loop(*mw.sharded_data_parallel(model, optimizer, stage), own_rows(batch))

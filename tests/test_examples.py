@@ -43,3 +43,22 @@ def test_fine_tuning_lowers_the_held_out_loss(tmp_path):
     before, after = re.search(r"Held-out loss: (\S+) before, (\S+) after", result.stdout).groups()
     assert float(after) < float(before)
     assert result.stdout.count("Plan: ") == result.stdout.count("Sample:") == 1
+
+
+def test_the_experts_learn_as_in_one_process():
+    losses = [
+        [
+            float(loss)
+            for loss in re.findall(r"loss (\S+)", run(launcher, EXAMPLES / "experts.py").stdout)
+        ]
+        for launcher in ("plain", "meshwright")
+    ]
+    assert losses[0][-1] < losses[0][0] / 2
+    assert losses[1] == pytest.approx(losses[0], abs=2e-3)
+
+
+def test_the_sharded_resnet_evaluates_and_reports_its_traffic():
+    result = run("meshwright", EXAMPLES / "resnet_sharded.py", "--epochs=1", "--images=32")
+    assert result.returncode == 0, result.stderr
+    assert "held-out accuracy" in result.stdout
+    assert re.search(r"classifier.1.weight +reduce_scatter +dp +gradients +1", result.stdout)

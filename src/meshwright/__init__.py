@@ -3,6 +3,7 @@
 from meshwright.comm.job import device, init, rank, world_size
 from meshwright.comm.pool import spawn
 from meshwright.data.loader import DistLoader
+from meshwright.data.own_share import shard_dataloader
 from meshwright.errors import (
     ArgumentError,
     BatchError,
@@ -20,10 +21,14 @@ from meshwright.errors import (
 )
 from meshwright.layout.mesh import ProcessMesh
 from meshwright.layout.placements import DistAttr, Partial, Placement, Replicate, Shard
+from meshwright.parallel.collectives import all_reduce, gather, global_mean
+from meshwright.parallel.data_parallel import DataParallel
+from meshwright.parallel.sharded import sharded_data_parallel
 from meshwright.planner.cluster import Cluster
 from meshwright.planner.plan import Plan
 from meshwright.planner.strategy import Strategy
 from meshwright.report.layout_view import show_layout
+from meshwright.runtime.analysis import comm_analyse
 from meshwright.runtime.dist_model import DistModel
 from meshwright.runtime.to_static import to_static
 from meshwright.tensor.creation import dtensor_from_fn, dtensor_from_local, shard_tensor
@@ -39,6 +44,7 @@ __all__ = [
     "CaptureError",
     "Cluster",
     "CommunicationError",
+    "DataParallel",
     "DistAttr",
     "DistLoader",
     "DistModel",
@@ -59,17 +65,23 @@ __all__ = [
     "Shard",
     "Strategy",
     "StrategyError",
+    "all_reduce",
+    "comm_analyse",
     "device",
     "dtensor_from_fn",
     "dtensor_from_local",
     "from_torch_dtensor",
+    "gather",
+    "global_mean",
     "init",
     "local_map",
     "rank",
     "register_rule",
     "reshard",
+    "shard_dataloader",
     "shard_layer",
     "shard_tensor",
+    "sharded_data_parallel",
     "show_layout",
     "spawn",
     "to_static",

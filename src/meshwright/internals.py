@@ -127,8 +127,8 @@ def is_observed() -> bool:
     return _dispatch_modes() > 0 or _function_modes() or forward_ad._current_level >= 0
 
 
-def convert_assigned_data(convert: Callable[[Any], Any]) -> None:
-    """Have `tensor.data = value` take `convert(value)`, for every plain tensor.
+def convert_assigned_data(convert: Callable[[torch.Tensor, Any], Any]) -> None:
+    """Have `tensor.data = value` take `convert(tensor, value)`, for every plain tensor.
 
     PyTorch offers no hook here, and a tensor that takes over hollow data crashes the process.
     """
@@ -137,7 +137,9 @@ def convert_assigned_data(convert: Callable[[Any], Any]) -> None:
         __name__ = "data"
 
     base: Any = torch.Tensor
-    base.data = Data(_DATA.__get__, lambda tensor, value: _DATA.__set__(tensor, convert(value)))
+    base.data = Data(
+        _DATA.__get__, lambda tensor, value: _DATA.__set__(tensor, convert(tensor, value))
+    )
 
 
 def copy_sizes(tensor: torch.Tensor, other: torch.Tensor) -> None:
@@ -147,7 +149,7 @@ def copy_sizes(tensor: torch.Tensor, other: torch.Tensor) -> None:
 
 def version(tensor: torch.Tensor) -> int:
     """How often the tensor has been written to."""
-    return tensor._version
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def global_module_hooks() -> list[dict[int, Any]]:
@@ -193,6 +195,38 @@ def autograd_position() -> tuple[bool, int]:
     if node is None:
         return False, torch._C._autograd._get_sequence_nr() - 1
     return True, node._sequence_nr()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call back when the running backward pass ends; if it is nested, when the outermost does."""
+
+    def finish() -> None:
+        def go_on(*_: Any) -> None:
+            handle.remove()
+            after_backward(callback)
+
+        outer = torch._C._current_autograd_node()
+        if outer is None:
+            callback()
+        else:  # reentrant checkpointing runs a pass of its own within a node
+            handle = outer.register_hook(go_on)
+
+    torch.autograd.Variable._execution_engine.queue_callback(finish)
+
+
+def has_saving_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def without_subclass_functions() -> AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def take_gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
+    """Remove the hooks of `register_hook`, and return them."""
+    hooks = list((tensor._backward_hooks or {}).values())
+    tensor._backward_hooks = None
+    return hooks
 
 
 def outside_modes() -> AbstractContextManager[Any]:

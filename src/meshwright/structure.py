@@ -67,6 +67,20 @@ def _rebuild(item: Any, visit: Callable[[Any], Any]) -> Any:
     return result
 
 
+def map_strings(item: Any, function: Callable[[Any], Any]) -> Any:
+    """A copy with `function` applied to each list or tuple of strings."""
+
+    def visit(sequence: Any) -> Any:
+        is_text = sequence and all(isinstance(part, str | bytes) for part in sequence)
+        return (
+            function(sequence)
+            if is_text
+            else _rebuild(sequence, lambda p: map_strings(p, function))
+        )
+
+    return replace(item, (list, tuple), visit)
+
+
 def flatten(item: Any) -> tuple[list[torch.Tensor], Any]:
     """The tensors in `item`, and a template with a `Slot` for each.
 

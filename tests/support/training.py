@@ -39,7 +39,7 @@ def plain_loss(module, batch, loss=None):
 def assert_close(actual, expected, name=""):
     """Relative to the tensor's largest value, since single elements may be near zero."""
     actual = mw.unshard_dtensor(actual.detach())
-    scale = float(expected.detach().abs().max()) if expected.numel() else 0
+    scale = float(expected.detach().abs().max()) if expected.is_floating_point() else 0
     message = lambda text: f"{name}: {text}"  # noqa: E731
     torch.testing.assert_close(
         actual, expected.detach(), rtol=1e-4, atol=1e-5 * scale + 1e-8, msg=message

@@ -157,3 +157,16 @@ def test_exchange_with_pytorch_s_dtensor():
     average = theirs.DTensor.from_local(value * mw.rank(), grid, [theirs.Partial("avg")] * 2)
     assert_close(mw.from_torch_dtensor(average), 1.5 * value)
     job.current().transport.barrier()
+
+
+@on_ranks(3)
+def test_a_shard_fn_may_assign_to_data_but_must_assign():
+    def by_data(_, layer, mesh):
+        layer.weight.data = mw.shard_tensor(layer.weight.data, mesh, [Shard(0)])
+
+    weight = mw.shard_layer(nn.Linear(2, 5), LINE, by_data).weight
+    assert (weight.placements, weight.requires_grad) == ([Shard(0)], True)
+    with pytest.raises(mw.ArgumentError, match="Assign it"):
+        mw.shard_layer(
+            nn.Linear(2, 5), LINE, lambda _, m, mesh: mw.shard_tensor(m.weight, mesh, [Shard(0)])
+        )

@@ -101,3 +101,17 @@ def test_local_map_gives_the_reference_values_and_gradients(members):
         assert_close(actual.grad, expected.grad)
     with pytest.raises(mw.LayoutError, match="1 entries for 3 arguments"):
         mw.local_map(function, [Shard(0)], [None])(*ours, 2)
+
+
+@on_ranks(3)
+def test_local_map_has_second_derivatives_and_its_writes_are_seen():
+    x = mw.shard_tensor(torch.arange(4.0), LINE, [Shard(0)]).requires_grad_()
+    (slope,) = torch.autograd.grad(
+        mw.local_map(lambda a: a**3, [Shard(0)])(x).sum(), x, create_graph=True
+    )
+    slope.sum().backward()
+    assert x.grad.tolist() == [0, 6, 12, 18]
+    base = mw.shard_tensor(torch.ones(4), LINE, [Shard(0)])
+    view = base[3]
+    mw.local_map(torch.Tensor.zero_, [Shard(0)])(base)
+    assert view.item() == 0

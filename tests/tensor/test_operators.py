@@ -247,3 +247,45 @@ def test_a_sample_of_pytorch_s_operator_database(part):
     for name in random.Random(0).sample(sorted(operator_database.entries()), 80)[part::4]:
         verdict, detail = operator_database.check(name, samples=3)
         assert verdict not in ("wrong", "crashed"), (name, detail)
+
+
+@on_ranks(3)
+def test_a_list_operator_writes_through_all_views_of_one_base():
+    tensor = split(torch.zeros(6))
+    torch._foreach_add_([tensor[0], tensor[1], tensor[4:]], 1)
+    assert tensor.tolist() == [1, 1, 0, 0, 1, 1]
+
+
+@on_ranks(2)
+def test_scaling_a_partial_does_not_overflow_its_terms():
+    terms = split(torch.tensor([[3e4], [-2.9e4]]).half()).sum(0)
+    assert (terms * 4).item() == 4032
+    assert (terms.float() * torch.tensor(torch.inf)).item() == torch.inf
+
+
+@on_ranks(2)
+def test_global_settings_are_honoured():
+    tensor = split(torch.arange(4))
+    assert (tensor / 2).dtype == torch.float32
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert (tensor / 2).dtype == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+    with torch.inference_mode():
+        views = tensor[3], tensor.view(2, 2).t(), tensor.detach(), tensor.reshape(2, 2)[0]
+        assert [view.sum().item() for view in views] == [3, 6, 6, 1]
+    assert copy.copy(tensor).tolist() == [0, 1, 2, 3]
+    with pytest.raises(ValueError, match="read-only"):
+        tensor.numpy()[0] = 1
+
+
+@on_ranks(2)
+def test_clipping_reaches_over_several_meshes():
+    weights = [mw.shard_tensor([0.0], line()[rank], [Shard(0)]) for rank in range(2)]
+    for weight, slope in zip(weights, (3, 4), strict=True):
+        weight.requires_grad = True
+        (slope * weight).sum().backward()
+        assert weight.grad.placements == [Shard(0)]
+    assert nn.utils.clip_grad_norm_(weights, 1.0) == 5
+    assert [weight.grad.item() for weight in weights] == pytest.approx([0.6, 0.8])

@@ -10,13 +10,17 @@ import torch
 from torch import Tensor
 
 from meshwright.comm import job
-from meshwright.comm.transport import Fold, Wait, done, fingerprint
+from meshwright.comm.ledger import Item, Label, note
+from meshwright.comm.transport import Fold, Wait, done, fingerprint, reduction_bytes
 from meshwright.layout.boxes import Box, moves
 from meshwright.layout.layout import Layout
 from meshwright.layout.route import Step, route
 from meshwright.rules.bodies import identity
 
+Change = tuple[Tensor, Layout, Layout]
 
+
+@functools.lru_cache(maxsize=4096)
 def route_kind(source: Layout, target: Layout) -> Hashable:
     """Equal for routes that one `Transfer` can run together."""
     steps = tuple((step.kind, step.axes, step.reduction) for step in route(source, target))
@@ -29,10 +33,12 @@ class Transfer:
     A rank outside a mesh passes, and gets, an empty tensor.
     """
 
-    def __init__(self, changes: Sequence[tuple[Layout, Layout, torch.dtype]]) -> None:
+    def __init__(
+        self, changes: Sequence[tuple[Layout, Layout, torch.dtype]], labels: Sequence[Label] = ()
+    ) -> None:
         dtypes = [dtype for _, _, dtype in changes]
         routes = [route(source, target) for source, target, _ in changes]
-        self._stages = [_Stage(steps, dtypes) for steps in zip(*routes, strict=True)]
+        self._stages = [_Stage(steps, dtypes, labels) for steps in zip(*routes, strict=True)]
 
     def start(self, *tensors: Tensor) -> Callable[[], Sequence[Tensor]]:
         """Begin the first step. The result finishes the route, and returns the new tensors."""
@@ -64,25 +70,41 @@ class Batched:
     """Moves tensors between layouts in as few messages as their routes allow."""
 
     def __init__(self) -> None:
-        self._transfer = functools.lru_cache(maxsize=64)(Transfer)
+        self._transfer = functools.lru_cache(maxsize=1024)(Transfer)
 
-    def __call__(self, changes: Sequence[tuple[Tensor, Layout, Layout]]) -> list[Tensor]:
+    def __call__(self, changes: Sequence[Change], labels: Sequence[Label] = ()) -> list[Tensor]:
+        return self.start(changes, labels)()
+
+    def start(
+        self, changes: Sequence[Change], labels: Sequence[Label] = ()
+    ) -> Callable[[], list[Tensor]]:
+        """Begin to move. Where a route has several steps, all ranks must finish at one point."""
         results = [tensor for tensor, _, _ in changes]
         groups: dict[Hashable, list[int]] = {}
         for position, (_, source, target) in enumerate(changes):
             if source is not target:
                 groups.setdefault(route_kind(source, target), []).append(position)
+        pending = []
         for group in groups.values():
-            run = self._transfer(tuple((*changes[at][1:], results[at].dtype) for at in group))
-            for position, moved in zip(group, run(*(results[at] for at in group)), strict=True):
-                results[position] = moved
-        return results
+            kinds = tuple((*changes[at][1:], results[at].dtype) for at in group)
+            run = self._transfer(kinds, tuple(labels[at] for at in group if labels))
+            pending.append((group, run.start(*(results[at] for at in group))))
+
+        def finish() -> list[Tensor]:
+            for group, wait in pending:
+                for position, moved in zip(group, wait(), strict=True):
+                    results[position] = moved
+            return results
+
+        return finish
 
 
 class _Stage:
     """One step of each route."""
 
-    def __init__(self, steps: Sequence[Step], dtypes: Sequence[torch.dtype]) -> None:
+    def __init__(
+        self, steps: Sequence[Step], dtypes: Sequence[torch.dtype], labels: Sequence[Label]
+    ) -> None:
         own = job.current()
         self._transport, first = own.transport, steps[0]
         self._reduction = first.reduction
@@ -91,10 +113,29 @@ class _Stage:
         self._header = fingerprint(f"{first} of {', '.join(described)} on {' to '.join(meshes)}")
         self._group: tuple[int, ...] | None = None
         if first.kind == "all_reduce":
-            place = first.source.mesh.coordinate(own.rank)
-            self._group = () if place is None else first.source.mesh.group(place, first.axes)
-            return
-        self._moves = [moves(step, own.rank) for step in steps]
+            received = self._prepare_reduction(steps, dtypes)
+        else:
+            received = self._prepare_moves(steps, dtypes)
+        named = zip(labels or [Label()] * len(steps), received, strict=True)
+        travels = first.kind != "local" and own.size > 1
+        self._message = tuple(
+            Item(label, first.kind, first.axis_names, size) for label, size in named if travels
+        )
+
+    def _prepare_reduction(self, steps: Sequence[Step], dtypes: Sequence[torch.dtype]) -> list[int]:
+        mesh, rank = steps[0].source.mesh, job.rank()
+        place = mesh.coordinate(rank)
+        self._group = () if place is None else mesh.group(place, steps[0].axes)
+        if place is None:
+            return [0] * len(steps)
+        sizes = [
+            (math.prod(s.source.local_shape(place)), d.itemsize)
+            for s, d in zip(steps, dtypes, strict=True)
+        ]
+        return reduction_bytes(sizes, len(self._group), self._group.index(rank))
+
+    def _prepare_moves(self, steps: Sequence[Step], dtypes: Sequence[torch.dtype]) -> list[int]:
+        self._moves = [moves(step, job.rank()) for step in steps]
         self._fills: list[float | None] = []
         for step, move, dtype in zip(steps, self._moves, dtypes, strict=True):
             boxes = [box for _, box in move.kept] + [b for p in move.receives.values() for b in p]
@@ -104,8 +145,14 @@ class _Stage:
             owed = sorted(step.target.partial.values()) or ["sum"]
             fill = identity(owed[-1], dtype)
             self._fills.append(None if covered else fill)
+        return [
+            dtype.itemsize
+            * sum(math.prod(box.shape) for boxes in move.receives.values() for box in boxes)
+            for move, dtype in zip(self._moves, dtypes, strict=True)
+        ]
 
     def start(self, tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], Wait]:
+        note(self._message)
         if self._group is not None:
             assert self._reduction is not None
             return self._transport.all_reduce(self._header, tensors, self._group, self._reduction)

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from meshwright import errors
 from meshwright.errors import CommunicationError, MeshwrightError, RankError
+from meshwright.layout.layout import share
 from meshwright.structure import fill, flatten
 
 HEADER_BYTES = 1024
@@ -73,7 +74,7 @@ class Transport(ABC):
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
-        self.received_bytes = 0
+        self.received_bytes = 0  # of tensors; the small objects by which ranks agree do not count
         self.peers = [peer for peer in range(size) if peer != rank]
         self._stale: set[int] = set()  # were told of a failure, and have not yet answered
         self._announced: BaseException | None = None
@@ -125,7 +126,7 @@ class Transport(ABC):
         if len(peers) == 1:  # two terms commute
             fold = Fold(reduction, given)
             return results, self.exchange(header, {peers[0]: given}, {peers[0]: results}, fold)
-        if sum(tensor.nbytes for tensor in given) * len(peers) <= _SMALL_REDUCTION:
+        if _is_small([tensor.nbytes for tensor in given], len(peers)):
             terms = {peer: [torch.empty_like(tensor) for tensor in given] for peer in peers}
             self.exchange(header, dict.fromkeys(peers, given), terms)()
             terms[self.rank] = given
@@ -170,6 +171,7 @@ class Transport(ABC):
         sends = dict.fromkeys(expected, _as_tensors(bytearray(data)))
         receives = {peer: _as_tensors(buffer) for peer, buffer in buffers.items()}
         self.exchange(fingerprint(name), sends, receives)()
+        self.received_bytes -= sum(expected.values())
         return buffers
 
     def broadcast(self, item: Item, name: str) -> Item:
@@ -182,14 +184,14 @@ class Transport(ABC):
         if self.rank != 0:
             tensors = [torch.empty(shape, dtype=dtype, device=at) for shape, dtype, at in kinds]
         if tensors:
-            self.broadcast_into(tensors, name)
+            self.broadcast_into(tensors, name, range(self.size))
         return item if self.rank == 0 else fill(template, tensors)
 
-    def broadcast_into(self, tensors: Sequence[Tensor], name: str) -> None:
-        """Overwrite `tensors` with rank 0's."""
-        data = [tensor.detach() for tensor in tensors]
-        parcels = dict.fromkeys(self.peers if self.rank == 0 else [0], data)
-        self.exchange(fingerprint(name), *((parcels, {}) if self.rank == 0 else ({}, parcels)))()
+    def broadcast_into(self, tensors: Sequence[Tensor], name: str, ranks: Sequence[int]) -> None:
+        """Overwrite `tensors` with those of the first of `ranks`."""
+        data, sends = [tensor.detach() for tensor in tensors], self.rank == ranks[0]
+        parcels = dict.fromkeys(ranks[1:] if sends else ranks[:1], data)
+        self.exchange(fingerprint(name), *((parcels, {}) if sends else ({}, parcels)))()
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
@@ -251,6 +253,18 @@ class Transport(ABC):
             f"Rank {peer} {detail} while this rank waited for it.\n"
             "Look for its error above; if it had none, it made fewer collective calls."
         )
+
+
+def _is_small(sizes: Sequence[int], peers: int) -> bool:
+    return sum(sizes) * peers <= _SMALL_REDUCTION
+
+
+def reduction_bytes(tensors: Sequence[tuple[int, int]], ranks: int, position: int) -> list[int]:
+    """What one rank receives in `all_reduce`, for tensors given as (elements, bytes of each)."""
+    sizes = [elements * itemsize for elements, itemsize in tensors]
+    if ranks <= 2 or _is_small(sizes, ranks - 1):
+        return [size * (ranks - 1) for size in sizes]
+    return [(n + (ranks - 2) * share(n, ranks, position)[1]) * itemsize for n, itemsize in tensors]
 
 
 def _slices(tensors: Sequence[Tensor], ranks: Sequence[int]) -> dict[int, list[Tensor]]:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
 from typing import Any, NoReturn
 
+import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from meshwright import randomness
@@ -18,7 +19,7 @@ from meshwright.structure import data_digest, digest, flatten
 _COMPARED_INDICES = 50_000
 _ADVICE = (
     "Give every rank the same loader over all the data, with the global batch size: "
-    "to_static divides each batch."
+    "each batch is divided for you."
 )
 
 
@@ -33,8 +34,14 @@ def content(item: Any) -> tuple[int, int]:
     return digest(template), data_digest(tensors)
 
 
-def require_alike(item: object, what: str) -> None:
-    seen = job.current().transport.gather_objects(item, f"compare {what}")
+def generators(loader: Any) -> list[torch.Generator]:
+    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+    found = (getattr(owner, "generator", None) for owner in (loader, sampler))
+    return [generator for generator in found if isinstance(generator, torch.Generator)]
+
+
+def require_alike(item: object, what: str, ranks: Sequence[int] | None = None) -> None:
+    seen = job.current().transport.gather_objects(item, f"compare {what}", ranks)
     for rank, other in enumerate(seen):
         if other != seen[0]:
             _refuse(rank, what)
@@ -47,7 +54,7 @@ def _refuse(rank: int, what: str) -> NoReturn:
     )
 
 
-def check_loader(loader: DataLoader[Any]) -> None:
+def check_sampler(loader: DataLoader[Any]) -> None:
     inner = getattr(loader.batch_sampler, "sampler", None)
     for sampler in loader.sampler, loader.batch_sampler, inner:
         if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
@@ -55,6 +62,10 @@ def check_loader(loader: DataLoader[Any]) -> None:
                 "The loader has a DistributedSampler, so each rank would train on a slice of a "
                 f"slice.\nRemove it, and use shuffle=True if you want. {_ADVICE}"
             )
+
+
+def check_loader(loader: DataLoader[Any]) -> None:
+    check_sampler(loader)
     dataset: Any = loader.dataset
     if isinstance(dataset, IterableDataset):
         return

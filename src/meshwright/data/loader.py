@@ -56,7 +56,7 @@ class DistLoader:
         self.loader = loader
         self.mesh: ProcessMesh | None = None  # of the batches' tensors; by default, all ranks
         self._begun: _Begun | None = None
-        self._must_compare = not _is_indexed(loader)
+        self._must_compare = not is_indexed(loader)
         if job.world_size() > 1 and isinstance(loader, DataLoader):
             with job.current().transport.together():
                 checks.check_loader(loader)
@@ -77,7 +77,7 @@ class DistLoader:
     def peek(self) -> Any:
         """The first batch. It is not lost, and no random state is consumed."""
         before, loader = RandomState.read(), self.loader
-        order = checks.order_state(loader) if _is_indexed(loader) else None
+        order = checks.order_state(loader) if is_indexed(loader) else None
         restarts = isinstance(loader, Sequence) or (order is not None and not order.iterators)
         if order is not None and restarts:
             # Workers that persist would keep the data set as it is now.
@@ -145,12 +145,12 @@ class DistLoader:
         return itertools.chain(first, batches)
 
 
-def _is_indexed(loader: Any) -> bool:
+def is_indexed(loader: Any) -> bool:
     return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
 
 
 def _shares_of(loader: Any) -> DataLoader[Any] | None:
-    if job.world_size() > 1 and _is_indexed(loader) and loader.collate_fn is default_collate:
+    if job.world_size() > 1 and is_indexed(loader) and loader.collate_fn is default_collate:
         return None if loader.batch_sampler is None else reader_of_shares(loader)
     return None
 

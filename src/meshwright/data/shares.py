@@ -6,26 +6,22 @@ import contextlib
 import copy
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset
 
 from meshwright import randomness
 from meshwright.comm import job
 from meshwright.errors import LoaderError
 from meshwright.layout.layout import share, split_along
-from meshwright.layout.mesh import ProcessMesh
 from meshwright.structure import Slot, fill, flatten
 from meshwright.tensor.dist_tensor import from_piece
+from meshwright.tensor.resharding import mesh_or_all
 
 
-def all_ranks() -> ProcessMesh:
-    return ProcessMesh(list(range(job.world_size())), ["dp"])
-
-
-class _Order(NamedTuple):
+class Order(NamedTuple):
     indices: Sequence[Any]
     seed: int | None
 
@@ -37,7 +33,7 @@ class _Orders:
         self._batch_sampler = batch_sampler
         self._counter = itertools.count()
 
-    def __iter__(self) -> Iterator[_Order]:
+    def __iter__(self) -> Iterator[Order]:
         own = job.current()
         batches = iter(self._batch_sampler if own.rank == 0 else ())
         while True:
@@ -50,7 +46,7 @@ class _Orders:
             start, length = share(len(indices), own.size, own.rank)
             # Ranks that were seeded alike would give their samples the same random augmentation.
             seed = randomness.derive_seed(torch.initial_seed(), next(self._counter), own.rank)
-            yield _Order(indices[start : start + length], seed if own.rank else None)
+            yield Order(indices[start : start + length], seed if own.rank else None)
 
 
 def read_samples(dataset: Any, indices: Sequence[Any]) -> Any:
@@ -60,14 +56,14 @@ def read_samples(dataset: Any, indices: Sequence[Any]) -> Any:
 
 
 class _Shares(Dataset[Any]):
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
+    def __init__(self, dataset: Any, collate: Any) -> None:
+        vars(self).update(_dataset=dataset, _collate=collate)
 
-    def __getitem__(self, order: _Order) -> Any:
+    def __getitem__(self, order: Order) -> Any:
         if not order.indices:
             return None
         with contextlib.nullcontext() if order.seed is None else randomness.preserved(order.seed):
-            return default_collate(read_samples(self._dataset, order.indices))
+            return self._collate(read_samples(self._dataset, order.indices))
 
     def __getattr__(self, name: str) -> Any:
         # A `worker_init_fn` expects the user's data set behind `get_worker_info().dataset`.
@@ -76,9 +72,7 @@ class _Shares(Dataset[Any]):
         return getattr(self._dataset, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        object.__setattr__(self, name, value) if name == "_dataset" else setattr(
-            self._dataset, name, value
-        )
+        setattr(self._dataset, name, value)
 
 
 def _unchanged(item: Any) -> Any:
@@ -86,12 +80,16 @@ def _unchanged(item: Any) -> Any:
 
 
 def reader_of_shares(loader: DataLoader[Any]) -> DataLoader[Any]:
+    return reader_of(loader, _Orders(loader.batch_sampler))
+
+
+def reader_of(loader: DataLoader[Any], orders: Iterable[Order]) -> DataLoader[Any]:
     """A loader with the same settings that yields this rank's shares; None for an empty one."""
     settings = "num_workers pin_memory timeout worker_init_fn multiprocessing_context generator"
     settings += " prefetch_factor persistent_workers"
     return DataLoader(
-        _Shares(loader.dataset),
-        sampler=_Orders(loader.batch_sampler),
+        _Shares(loader.dataset, loader.collate_fn),
+        sampler=orders,
         batch_size=None,
         collate_fn=_unchanged,
         **{name: getattr(loader, name) for name in settings.split()},
@@ -100,7 +98,7 @@ def reader_of_shares(loader: DataLoader[Any]) -> DataLoader[Any]:
 
 def join_shares(own_share: Any) -> Any:
     """The global batch: tensors split by rows over all ranks, and strings whole."""
-    own, mesh = job.current(), all_ranks()
+    own, mesh = job.current(), mesh_or_all(None)
     tensors, template = flatten(own_share)
     kinds = [(tuple(tensor.shape), tensor.dtype) for tensor in tensors]
     shares = [s for s in own.transport.gather_objects((template, kinds), "join shares") if s[0]]

@@ -32,9 +32,12 @@ class Step(NamedTuple):
         passes = {"all_reduce": 2, "reduce_scatter": ranks}.get(self.kind, 1)
         return passes * wanted * (ranks - 1) / ranks
 
+    @property
+    def axis_names(self) -> str:
+        return ", ".join(self.source.mesh.dim_names[axis] for axis in self.axes)
+
     def __str__(self) -> str:
-        names = ", ".join(self.source.mesh.dim_names[axis] for axis in self.axes)
-        return f"{self.kind}({names})" if names else self.kind
+        return f"{self.kind}({self.axis_names})" if self.axes else self.kind
 
 
 @lru_cache(maxsize=1 << 16)

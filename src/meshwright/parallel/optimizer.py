@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
+from meshwright import internals
 from meshwright.comm import job
-from meshwright.comm.transport import fingerprint
+from meshwright.layout.layout import Layout
 from meshwright.parallel.state import in_layout
 from meshwright.rules.bodies import with_strides
 from meshwright.tensor.dist_tensor import DistTensor, from_piece, local_of, stored_layout
+from meshwright.tensor.piece import move
+from meshwright.tensor.resharding import mesh_or_all
 
 
 def parameters_of(optimizer: Optimizer | None) -> list[Tensor]:
@@ -36,13 +40,18 @@ def state_copies(optimizer: Optimizer | None) -> int:
 
 def add_gradient(parameter: Tensor, local: Tensor) -> None:
     """Add a gradient that is already in the parameter's layout, and is nobody else's memory."""
-    layout = stored_layout(parameter)
+    layout = None if local.is_sparse else stored_layout(parameter)  # a sparse one stays whole
     if local.layout == torch.strided:
         held = local_of(parameter)
         # A fused kernel walks the parameter and its gradient with one index.
         local = local.contiguous() if held.is_contiguous() else with_strides(local, held.stride())
     gradient = local if layout is None else from_piece(local, layout)
-    parameter.grad = gradient if parameter.grad is None else parameter.grad + gradient
+    earlier = parameter.grad
+    parameter.grad = gradient if earlier is None else _sum(earlier, gradient)
+
+
+def _sum(one: Tensor, other: Tensor) -> Tensor:
+    return other + one if one.is_sparse else one + other  # PyTorch wants the dense one first
 
 
 def clip_gradients(parameters: Iterable[Tensor], limit: float) -> Tensor:
@@ -58,10 +67,8 @@ def clip_gradients(parameters: Iterable[Tensor], limit: float) -> Tensor:
             local = gradient.coalesce().values() if gradient.is_sparse else local_of(gradient)
             precise = torch.promote_types(local.dtype, torch.float32)
             squares.append(torch.linalg.vector_norm(local, dtype=precise).double().square())
-    header, everyone = fingerprint("clip the gradients"), range(own.size)
-    (total,), wait = own.transport.all_reduce(header, [torch.stack(squares).sum()], everyone, "sum")
-    wait()
-    norm = total.sqrt()
+    terms = Layout(mesh_or_all(None), (), ["sum"])
+    norm = move(torch.stack(squares).sum(), terms, terms.replicated()).sqrt()
     scale = (limit / (norm + 1e-6)).clamp(max=1.0)
     if not (scale.is_cpu and scale == 1):
         for gradient in gradients:
@@ -69,18 +76,20 @@ def clip_gradients(parameters: Iterable[Tensor], limit: float) -> Tensor:
     return norm if any(g.dtype == torch.float64 for g in gradients) else norm.float()
 
 
-def step(optimizer: Optimizer) -> None:
-    """`optimizer.step()`, on PyTorch's fused kernel where that gives the same update.
+@contextlib.contextmanager
+def prepared(optimizer: Optimizer) -> Iterator[None]:
+    """Within it, `optimizer.step()` runs PyTorch's fused kernel where that gives the same update.
 
     The optimizer sees distributed tensors with global shapes. Each operator that it calls knows for
     itself whether it can run on the shards, so an unknown optimizer is never assumed elementwise.
     """
-    _align_state(optimizer)
-    fusing = [group for group in optimizer.param_groups if _can_fuse(optimizer, group)]
+    with internals.without_subclass_functions():
+        _align_state(optimizer)
+        fusing = [group for group in optimizer.param_groups if _can_fuse(optimizer, group)]
     try:
         for group in fusing:
             group["fused"] = True
-        optimizer.step()
+        yield
     finally:
         for group in fusing:
             group["fused"] = None

@@ -16,7 +16,8 @@ from meshwright.tensor.dist_tensor import DistTensor
 
 
 class Replicas:
-    def __init__(self) -> None:
+    def __init__(self, ranks: Sequence[int] | None = None) -> None:
+        self._ranks = sorted(range(job.world_size()) if ranks is None else ranks)
         self._known: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self._versions: dict[int, int] = {}
 
@@ -28,18 +29,18 @@ class Replicas:
         transport = job.current().transport
         new = {name: tensor for name, tensor in tensors.items() if tensor not in self._known}
         kinds = {name: f"{t.dtype} of shape {tuple(t.shape)}" for name, t in new.items()}
-        first, *others = transport.gather_objects(kinds, "compare models")
-        for rank, other in enumerate(others, 1):
+        first, *others = transport.gather_objects(kinds, "compare models", self._ranks)
+        for rank, other in zip(self._ranks[1:], others, strict=True):
             for name in {**first, **other}:
                 if first.get(name) != other.get(name):
                     raise ModelError(
-                        f"{name} is {first.get(name, 'missing')} on rank 0, but "
+                        f"{name} is {first.get(name, 'missing')} on rank {self._ranks[0]}, but "
                         f"{other.get(name, 'missing')} on rank {rank}.\n"
                         "Build the same model on all ranks."
                     )
         plain = [new[name] for name in first if not isinstance(new[name], DistTensor)]
         dense = [_without_repeats(t.data) for t in plain if t.layout == torch.strided]
-        transport.broadcast_into(dense, "copy the model")
+        transport.broadcast_into(dense, "copy the model", self._ranks)
         self._known.update((tensor, None) for tensor in new.values())
 
     def mark(self, parameters: Sequence[Tensor]) -> None:
@@ -63,6 +64,13 @@ class Replicas:
                     f"The parameters differ between rank 0 and rank {rank}: some ranks wrote to "
                     "them.\nMake such changes, load_state_dict among them, on all ranks."
                 )
+
+
+def check_materialised(name: str, tensor: Tensor) -> None:
+    if torch.nn.parameter.is_lazy(tensor):
+        raise ModelError(f"{name} has no shape yet.\nRun one forward first.")
+    if tensor.is_meta:
+        raise ModelError(f"{name} is on the meta device.\nBuild the module with its weights.")
 
 
 def _without_repeats(tensor: Tensor) -> Tensor:

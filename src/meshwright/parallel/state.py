@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from meshwright import internals
 from meshwright.comm import job
+from meshwright.comm.ledger import labels
 from meshwright.comm.transfer import Batched
 from meshwright.comm.transport import aligned
 from meshwright.layout.boxes import window_offset
@@ -40,7 +41,13 @@ class Residences:
     writes its own alone, and after a barrier all can read the whole with no copy.
     """
 
-    def __init__(self, residences: Sequence[tuple[Tensor, Residence]], use_windows: bool) -> None:
+    def __init__(
+        self,
+        residences: Sequence[tuple[Tensor, Residence]],
+        use_windows: bool,
+        names: Mapping[int, str] | None = None,
+    ) -> None:
+        self._names = names or {}
         self._residences = {id(tensor): (tensor, at) for tensor, at in residences}
         self._gather = Batched()
         wanted = [(t, at) for t, at in residences if use_windows and at.fits_window]
@@ -61,7 +68,7 @@ class Residences:
         else:
             new = in_layout(tensor, layout)
         gradient = tensor.grad
-        new.requires_grad = tensor.requires_grad
+        Tensor.requires_grad_(new, tensor.requires_grad)  # without the hook of a hand-placed leaf
         internals.become(tensor, new)
         vars(tensor)["placed_by_planner"] = True
         tensor.grad = None if gradient is None else in_layout(gradient, layout)
@@ -76,6 +83,9 @@ class Residences:
     def residence(self, tensor: Tensor) -> Residence | None:
         found = self._residences.get(id(tensor))
         return found and found[1]
+
+    def name(self, tensor: Tensor) -> str:
+        return self._names.get(id(tensor), "parameter")
 
     def has_window(self, tensor: Tensor) -> bool:
         """Assigning to `.data` moves a parameter out of its window."""
@@ -97,7 +107,14 @@ class Residences:
                 data.append(local_of(tensor))
             else:
                 data.append(tensor if window is None else window)
-        for position, gathered in zip(changes, self._gather(list(changes.values())), strict=True):
+        for position, gathered in zip(
+            changes,
+            self._gather(
+                list(changes.values()),
+                labels([self.name(tensors[at]) for at in changes], "parameters"),
+            ),
+            strict=True,
+        ):
             data[position] = gathered
         return data
 

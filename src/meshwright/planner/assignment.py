@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from meshwright.comm.ledger import Label
 from meshwright.graph.graph import Graph, Node, Value
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import ProcessMesh
@@ -22,6 +23,7 @@ class Conversion(NamedTuple):
     source: Layout
     target: Layout
     fused: bool
+    label: Label
 
 
 class Assignment:
@@ -56,19 +58,26 @@ class Assignment:
             value: node for node in self.graph.nodes for value in (*node.outputs, *node.inputs)
         }
 
+        owners, phase = {value: of for of, value in self.graph.gradients.items()}, "forward"
+
         def convert(value: Value, target: Layout, fused: bool) -> Iterator[Conversion]:
             if target not in held[value]:
                 itemsize = value.dtype.itemsize
                 source = min(held[value], key=lambda layout: costs.route(layout, target, itemsize))
                 if not fused:
                     held[value].append(target)
-                yield Conversion(value, source, target, fused)
+                scope = value.producer.scope if value.producer else ""
+                label = Label(f"{scope}: {value.name}" if scope else value.name, phase)
+                if fused and value in owners:
+                    label = Label(owners[value].name, "gradients")
+                yield Conversion(value, source, target, fused, label)
 
         def finish(value: Value) -> Iterator[Conversion]:
             for target in dict.fromkeys(wanted_last.pop(value, ())):
                 yield from convert(value, target, fused=True)
 
         for node, sharded in self.nodes.items():
+            phase = "backward" if node.backward else "forward"
             for value, layout in zip(node.inputs, sharded.inputs, strict=True):
                 yield from convert(value, layout, fused=False)
             yield node

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ import torch
 
 from meshwright import cache
 from meshwright.comm import job
+from meshwright.comm.ledger import recording
 from meshwright.comm.transfer import transfer
 from meshwright.kernels import products
 from meshwright.layout.layout import Layout, split_along
@@ -48,7 +50,11 @@ class Cluster:
         name = f"cluster-{own.size}-{own.transport.name}-{own.device.type}"
         stored = own.transport.broadcast(cache.read(name), "calibrate")
         if stored.keys() != {field.name for field in dataclasses.fields(cls)}:
-            with torch.no_grad(), torch.autocast(own.device.type, enabled=False):
+            with (
+                recording(Counter()),
+                torch.no_grad(),
+                torch.autocast(own.device.type, enabled=False),
+            ):
                 stored = own.transport.broadcast(dataclasses.asdict(_measure(own)), "calibrate")
             if own.rank == 0:
                 cache.write(name, stored)

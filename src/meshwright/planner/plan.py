@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from meshwright.comm.ledger import Ledger
 from meshwright.report.table import bytes_text, seconds_text, table
 
 _PARAMETER_ROWS = 40
@@ -38,11 +40,19 @@ class Plan:
     step_seconds: float | None = None
     peak_bytes: int | None = None
     parameters: tuple[ParameterRow, ...] = ()
-    traffic: tuple[TrafficRow, ...] = ()
+    ledger: Ledger = field(default_factory=collections.Counter)
     gathered: dict[str, int] = field(default_factory=dict)
     alternatives: tuple[Plan, ...] = ()
     eager_reason: str | None = None
     pp: int = 1
+
+    @property
+    def traffic(self) -> list[TrafficRow]:
+        """Totals by collective and phase. `comm_analyse` gives them tensor by tensor."""
+        sizes: dict[tuple[str, str], list[int]] = collections.defaultdict(list)
+        for (item,) in self.ledger.elements():
+            sizes[f"{item.collective}({item.axes})", item.label.phase].append(item.received_bytes)
+        return [TrafficRow(*key, len(each), sum(each)) for key, each in sizes.items()]
 
     @property
     def summary(self) -> str:

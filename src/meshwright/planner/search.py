@@ -11,15 +11,16 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from meshwright.comm.ledger import Item, Label, Ledger
 from meshwright.errors import StrategyError
-from meshwright.graph.graph import Graph, Node, Value
+from meshwright.graph.graph import Graph, Value
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import ProcessMesh
 from meshwright.layout.route import route
-from meshwright.planner.assignment import Assignment
+from meshwright.planner.assignment import Assignment, Conversion
 from meshwright.planner.costs import Costs, Residence
 from meshwright.planner.factors import Factors
-from meshwright.planner.plan import ParameterRow, Plan, TrafficRow
+from meshwright.planner.plan import ParameterRow, Plan
 from meshwright.planner.repeats import Repeats
 from meshwright.planner.space import Candidate, Role, Space
 from meshwright.planner.strategy import Strategy
@@ -139,7 +140,7 @@ def _describe(
         step_seconds=assignment.seconds(costs),
         peak_bytes=assignment.peak_bytes(costs, state_copies),
         parameters=tuple(ParameterRow(name, n, *layouts) for (name, *layouts), n in rows.items()),
-        traffic=_traffic(assignment, costs),
+        ledger=_ledger(assignment, costs),
         gathered=dict(
             collections.Counter(n.call.name for n in graph.nodes if isinstance(n.rule, Whole))
         ),
@@ -156,23 +157,16 @@ def _main_role(assignment: Assignment, factors: Factors, axis: int) -> Role:
     return "dp" if balance >= 0 else "tp"
 
 
-def _traffic(assignment: Assignment, costs: Costs) -> tuple[TrafficRow, ...]:
-    moves = [
-        (value, *at, "parameters")
+def _ledger(assignment: Assignment, costs: Costs) -> Ledger:
+    conversions = [
+        Conversion(value, *at, True, Label(value.name, "parameters"))
         for value, at in assignment.inputs.items()
         if value in assignment.graph.state and not costs.is_window(at)
     ]
-    gradients, phase = set(assignment.graph.gradients.values()), "forward"
-    for item in assignment.schedule(costs):
-        if isinstance(item, Node):
-            phase = "backward" if item.backward else "forward"
-        else:
-            moves.append(
-                (*item[:3], "gradients" if item.fused and item.value in gradients else phase)
-            )
-    totals: dict[tuple[str, str], list[float]] = collections.defaultdict(list)
-    for value, source, target, when in moves:
-        for step in route(source, target):
-            if step.kind != "local" and assignment.mesh.size(step.axes) > 1:
-                totals[str(step), when].append(step.received * value.dtype.itemsize)
-    return tuple(TrafficRow(*key, len(sizes), round(sum(sizes))) for key, sizes in totals.items())
+    conversions += [item for item in assignment.schedule(costs) if isinstance(item, Conversion)]
+    return collections.Counter(
+        (Item(label, step.kind, step.axis_names, round(step.received * value.dtype.itemsize)),)
+        for value, source, target, _, label in conversions
+        for step in route(source, target)
+        if step.kind != "local" and assignment.mesh.size(step.axes) > 1
+    )

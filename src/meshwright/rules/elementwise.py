@@ -13,7 +13,7 @@ _LINEAR = {
     "add": ["self other"],
     "sub": ["self other"],
     "rsub": ["self other"],
-    "mul": ["self", "other"],
+    "mul": ["self"],
     "div": ["self"],
     "neg": ["self"],
     "clone": ["self"],
@@ -38,12 +38,15 @@ def elementwise(call: Call) -> Rule | None:
         return factory(call)  # `normal` of two numbers
     if call.get("device") is not None and call["device"].type == "meta":
         return None
-    # Terms of unlike sign that each become infinite would add up to NaN.
-    other = call.get("other")
-    is_finite = not isinstance(other, int | float) or math.isfinite(other)
-    divides_safely = call.get("rounding_mode") is None and isinstance(other, int | float) and other
-    is_linear = is_finite and (call.name != "div" or divides_safely)
+    is_linear = call.name not in ("mul", "div") or _scales_safely(call)
     return except_along(call, [], linear=_LINEAR.get(call.name, []) if is_linear else [])
+
+
+def _scales_safely(call: Call) -> bool:
+    """Terms of unlike sign that each become infinite would add up to NaN."""
+    factor = call["other"]
+    is_number = isinstance(factor, int | float) and 0 < abs(factor) < math.inf
+    return is_number and call.get("rounding_mode") is None and call.output.dtype != torch.float16
 
 
 @rule("empty_like zeros_like ones_like full_like rand_like randn_like randint_like")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from meshwright.comm import job
+from meshwright.comm.ledger import Ledger, recording
 from meshwright.data.loader import DistLoader
 from meshwright.errors import BatchError, CaptureError, ModeError
 from meshwright.graph.capture import named_tensors
@@ -50,9 +52,11 @@ class DistModel:
         if self.mode != "train":
             module.eval()
         self._batch_dims, self._loader, self._replicas = batch_dims, loader, replicas
+        names = {id(parameter): name for name, parameter in module.named_parameters()}
         self._engine = Engine(
-            Planning(strategy, self._parameters, updates.state_copies(optimizer)), replicas
+            Planning(strategy, self._parameters, updates.state_copies(optimizer), names), replicas
         )
+        self._ledger: Ledger | None = None
         self._example: Any = None  # a batch to capture other modes with
         self._label: tuple[int, Any] | None = (
             None  # the length of a labelled batch, and its label's kind
@@ -95,7 +99,8 @@ class DistModel:
         is `(loss, outputs)`.
         """
         transport, parameters = job.current().transport, self._parameters()
-        with transport.together():
+        self._ledger = collections.Counter()
+        with transport.together(), recording(self._ledger):
             given = _one_batch(batch, named)
             task = Task(self.module, self.loss, self.mode, outputs and self.mode != "predict")
             if not self._replicas.knows(parameters):
@@ -129,7 +134,8 @@ class DistModel:
             return
         if self.strategy.clip_grad_norm is not None:
             self.grad_norm = updates.clip_gradients(parameters, self.strategy.clip_grad_norm)
-        updates.step(self.optimizer)
+        with updates.prepared(self.optimizer):
+            self.optimizer.step()
         for parameter in parameters:
             parameter.grad = None
 
@@ -172,6 +178,11 @@ class DistModel:
         if plan is None:
             raise ModeError(_NO_BATCH_YET)
         return plan
+
+    @property
+    def ledger(self) -> Ledger:
+        """What travelled in the last step; before the first, what the plan expects."""
+        return self.plan.ledger if self._ledger is None else self._ledger
 
     @property
     def step_counts(self) -> dict[str, int]:

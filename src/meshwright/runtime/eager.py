@@ -11,6 +11,7 @@ from torch import Tensor
 
 from meshwright.comm import job
 from meshwright.comm.agreement import following_rank_zero
+from meshwright.comm.ledger import labels
 from meshwright.comm.transfer import Batched
 from meshwright.errors import ModelError
 from meshwright.graph.function_modes import Checked
@@ -143,5 +144,12 @@ class EagerStep:
                 (local_of(gradient), layout_of(gradient, mesh), layout_of(parameter, mesh))
             )
         return [
-            (pair[0], local) for pair, local in zip(gradients, self._reduce(changes), strict=True)
+            (pair[0], local)
+            for pair, local in zip(
+                gradients,
+                self._reduce(
+                    changes, labels([self._placement.name(p) for p, _ in gradients], "gradients")
+                ),
+                strict=True,
+            )
         ]

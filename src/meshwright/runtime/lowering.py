@@ -9,7 +9,7 @@ import torch
 
 from meshwright import randomness
 from meshwright.comm import job
-from meshwright.comm.transfer import Transfer, route_kind, transfer
+from meshwright.comm.transfer import Transfer, route_kind
 from meshwright.graph.graph import Node, Value, section
 from meshwright.graph.listing import Statement, Variable
 from meshwright.kernels import products
@@ -90,10 +90,15 @@ class _Lowering:
         )
 
     def _convert(self, conversion: Conversion) -> None:
-        value, source, target, _ = conversion
-        run, given = transfer(source, target, value.dtype), self._variables[value, source]
+        value, source, target = conversion[:3]
+        run, given = self._transfer([conversion]), self._variables[value, source]
         targets: list[Variable | None] = [self._define(value, target)]
         self._statements.append(Statement(targets, run, (given,), {}, True, name=_name(conversion)))
+
+    @staticmethod
+    def _transfer(conversions: list[Conversion]) -> Transfer:
+        changes = [(c.source, c.target, c.value.dtype) for c in conversions]
+        return Transfer(changes, [conversion.label for conversion in conversions])
 
     def _add_to_bucket(self, conversion: Conversion) -> None:
         kind = route_kind(conversion.source, conversion.target)
@@ -106,7 +111,7 @@ class _Lowering:
         """A bucket travels while backward goes on, until the next one leaves."""
         self._land()
         bucket = self._buckets.pop(kind)
-        run = Transfer([(c.source, c.target, c.value.dtype) for c in bucket])
+        run = self._transfer(bucket)
         given = tuple(self._variables[c.value, c.source] for c in bucket)
         pending = Variable("pending", (), torch.bool)
         self._statements.append(

@@ -34,8 +34,13 @@ class Planning:
     """
 
     def __init__(
-        self, strategy: Strategy, parameters: Callable[[], Sequence[Tensor]], state_copies: int
+        self,
+        strategy: Strategy,
+        parameters: Callable[[], Sequence[Tensor]],
+        state_copies: int,
+        names: dict[int, str],
     ) -> None:
+        self._names = names
         self.strategy, self._parameters, self._state_copies = strategy, parameters, state_copies
         self._candidates = candidates(strategy, job.world_size())
         self.plan: Plan | None = None
@@ -141,5 +146,5 @@ class Planning:
             )
             default = Residence(shard_further(whole, axes if wanted else []), whole)
             residences.append((parameter, planned.get(id(parameter), default)))
-        self.candidate, self.placement = candidate, Residences(residences, use_windows)
+        self.candidate, self.placement = candidate, Residences(residences, use_windows, self._names)
         self._eager = EagerStep(candidate.mesh, splits_batch, self.placement)

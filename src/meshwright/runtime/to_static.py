@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
 from meshwright.comm import job
 from meshwright.data.loader import DistLoader
 from meshwright.errors import ArgumentError, ModelError, StrategyError
 from meshwright.graph.capture import named_tensors
-from meshwright.parallel.replicas import Replicas
+from meshwright.parallel.eager_model import EagerModel
+from meshwright.parallel.replicas import Replicas, check_materialised
 from meshwright.planner.strategy import Strategy
 from meshwright.runtime.dist_model import DistModel, model_state
 
@@ -50,7 +50,8 @@ def to_static(
             raise StrategyError(
                 f"The ranks have different strategies: {strategies}.\nGive all the same."
             )
-        _check_tensors(named_tensors(module, loss))
+        for name, tensor in named_tensors(module, loss).items():
+            check_materialised(name, tensor)
         for part in module, loss:
             if isinstance(part, torch.nn.Module) and own.device.type != "cpu":
                 part.to(own.device)
@@ -79,10 +80,8 @@ def _check_arguments(module: object, loss: object, optimizer: object, strategy: 
                 "The call is to_static(module, loader, loss, optimizer, strategy); "
                 "pass by name what follows a gap."
             )
-    if isinstance(module, torch.nn.parallel.DistributedDataParallel):
-        raise ModelError(
-            "The module is wrapped in DistributedDataParallel.\nPass its .module instead."
-        )
+    if isinstance(module, torch.nn.parallel.DistributedDataParallel | EagerModel):
+        raise ModelError(f"The module is a {type(module).__name__}.\nPass one that is not wrapped.")
     if isinstance(optimizer, Optimizer):
         closure = inspect.signature(type(optimizer).step).parameters.get("closure")
         if closure is not None and closure.default is closure.empty:
@@ -90,11 +89,3 @@ def _check_arguments(module: object, loss: object, optimizer: object, strategy: 
                 f"{type(optimizer).__name__} runs the model several times in one step.\n"
                 "Use an optimizer that needs no closure."
             )
-
-
-def _check_tensors(tensors: dict[str, Tensor]) -> None:
-    for name, tensor in tensors.items():
-        if torch.nn.parameter.is_lazy(tensor):
-            raise ModelError(f"{name} has no shape yet.\nRun one forward before to_static.")
-        if tensor.is_meta:
-            raise ModelError(f"{name} is on the meta device.\nBuild the module with its weights.")

@@ -1,5 +1,5 @@
 """The eager distributed tensor."""
 
-from meshwright.tensor import dispatch, resharding  # these complete the class
+from meshwright.tensor import creation, dispatch, resharding  # these complete the class
 
-__all__ = ["dispatch", "resharding"]
+__all__ = ["creation", "dispatch", "resharding"]

@@ -158,7 +158,8 @@ def dtensor_from_local(
     grid = where.mesh if isinstance(where, DistAttr) else where
     local = _as_tensor([] if local is None else local)
     told = own.transport.gather_objects(
-        (grid, tuple(local.shape), local.dtype, local.requires_grad), "dtensor_from_local"
+        (grid, tuple(local.shape), local.dtype, local.requires_grad, repr((where, placements))),
+        "dtensor_from_local",
     )
     first = told[grid.ranks[0] % own.size] if isinstance(grid, ProcessMesh) else told[own.rank]
     mesh, placements = resolve(mesh, placements, dist_attr, len(first[1]))
@@ -172,13 +173,24 @@ def dtensor_from_local(
     ):
         found = {rank: f"{kind[2]}{list(kind[1])} on {kind[0]}" for rank, kind in pieces.items()}
         raise LayoutError(f"The ranks' pieces are {found}.\nGive them one mesh, dtype and ndim.")
+    if len({kind[4] for kind in pieces.values()}) > 1:
+        raise LayoutError(
+            f"The ranks passed {[k[4] for k in pieces.values()]}.\nGive all one layout."
+        )
     layout = _joined(mesh, placements, {rank: kind[1] for rank, kind in pieces.items()})
     if own.rank not in mesh:
         # Backward must run here too, or it would stop at the next reshard.
         local = local.flatten()[:0].to(first[2])
         local = local.requires_grad_() if first[3] and not local.requires_grad else local
+    return join_pieces(local, layout)
+
+
+def join_pieces(local: Tensor, layout: Layout) -> DistTensor:
     result: DistTensor = apply(_FromLocal, local, layout)
     return result
+
+
+DistTensor.join_pieces = join_pieces
 
 
 def _joined(mesh: ProcessMesh, placements: Sequence[Placement], pieces: dict[int, Shape]) -> Layout:

@@ -17,7 +17,7 @@ from meshwright.layout.placements import Placement, Replicate
 from meshwright.rules.notation import parse_rule
 from meshwright.rules.rule import rule
 from meshwright.structure import find_arguments, map_arguments
-from meshwright.tensor import dispatch
+from meshwright.tensor import dispatch, views
 from meshwright.tensor.creation import dtensor_from_local
 from meshwright.tensor.dist_tensor import DistTensor, layout_of, refuse_tracing, to_local
 from meshwright.tensor.resharding import checked_layout, move_to
@@ -67,6 +67,8 @@ def local_map(
     >>> local_map(lambda piece: piece.sum(0), [mw.Partial()])(rows).tolist()
     [4, 6]
     """
+    if not isinstance(out_placements, list | tuple):
+        raise ArgumentError(f"out_placements must be a list, such as [{out_placements!r}].")
     returns_one = all(isinstance(entry, Placement) for entry in out_placements)
     wanted: Sequence[Any] = [out_placements] if returns_one else out_placements
 
@@ -79,15 +81,23 @@ def local_map(
         # Where ranks compute different results, each adds to the gradient of what they share.
         varying = {a for entry in wanted for a, p in enumerate(entry or ()) if p != Replicate()}
 
+        lent: list[tuple[Tensor, Tensor, int]] = []
+
         def piece(tensor: Tensor) -> Tensor:
             if not isinstance(tensor, DistTensor) and not tensor.requires_grad:
                 return tensor
             _mesh_of([tensor], grid)
-            return to_local(move_to(tensor, layout_of(tensor, grid)), varying)
+            local = to_local(move_to(tensor, layout_of(tensor, grid)), varying)
+            lent.append((tensor, local, internals.version(local)))
+            return local
 
         pieces = map_arguments((_arrange(args, in_placements, grid), kwargs), Tensor, piece)
         if job.rank() in grid:
             results = fn(*pieces[0], **pieces[1])
+            for tensor, local, version in lent:
+                if isinstance(tensor, DistTensor) and internals.version(local) != version:
+                    views.commit(tensor.piece)
+                    torch.autograd.graph.increment_version(tensor)
         else:
             nothing = sum((t.sum() for t in find_arguments(pieces, Tensor)), torch.empty(0))
             results = nothing if returns_one else [nothing] * len(wanted)
@@ -132,6 +142,8 @@ def _arrange(
 def _join(result: Any, placements: Placements | None, mesh: ProcessMesh, varying: set[int]) -> Any:
     if placements is None:
         return result
+    if not isinstance(result, Tensor):
+        raise ArgumentError(f"The function returned {result!r}.\nGive it None in out_placements.")
     place = mesh.coordinate(job.rank())
     repeats = place and any(
         place[a] for a, p in enumerate(placements) if a in varying and p == Replicate()

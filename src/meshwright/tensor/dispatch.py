@@ -21,7 +21,7 @@ from meshwright.rules.mutation import is_view, pure_variant, run_pure, spell_out
 from meshwright.rules.rule import aten
 from meshwright.structure import find_arguments
 from meshwright.tensor import views
-from meshwright.tensor.dist_tensor import DistTensor, gradient_layout, layout_of, wrap
+from meshwright.tensor.dist_tensor import DistTensor, gradient_layout, layout_of, whole, wrap
 from meshwright.tensor.gathered import run_gathered, store
 from meshwright.tensor.lists import is_list_operator, run_lists
 from meshwright.tensor.operation import Operation, Runner, common_mesh, describe
@@ -36,7 +36,8 @@ _handlers: dict[int, Handler] = {}  # by the operator's id, since its hash runs 
 def dispatch(_: type, operator: Operator, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
     handler = _handlers.get(id(operator))
     if handler is None:
-        handler = _handlers[id(operator)] = _handler(operator)
+        handler = _handler(operator)
+        handler = _handlers[id(operator)] = _as_view(handler) if is_view(operator) else handler
     return handler(args, kwargs or {})
 
 
@@ -65,6 +66,23 @@ def _handler(operator: Operator) -> Handler:
     return decomposed
 
 
+def _as_view(handler: Handler) -> Handler:
+    """A view of an ordinary tensor is an ordinary one, in inference mode too."""
+
+    def handle(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if not torch.is_inference_mode_enabled() or args[0].is_inference():
+            return handler(args, kwargs)
+        with torch.inference_mode(False), internals.without_autograd():
+            return handler(args, kwargs)
+
+    return handle
+
+
+def _stack_numbers(_: list[Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Numbers from several meshes, as in `clip_grad_norm_`, stack to a plain tensor."""
+    return torch.stack([whole(number) for number in args[0]], *args[1:], **kwargs)
+
+
 def _remembering(operator: Operator) -> Handler:
     runners: dict[Hashable, Runner] = {}
     # An optimizer passes new numbers at every step. To a pointwise rule most are alike.
@@ -74,7 +92,7 @@ def _remembering(operator: Operator) -> Handler:
         key: list[Any] = []
         for item in items:
             kind = type(item)
-            if kind is DistTensor:
+            if kind is DistTensor or isinstance(item, DistTensor):
                 tensors.append(item)
                 key.append(item.piece.spec)
             elif kind is int:
@@ -94,6 +112,7 @@ def _remembering(operator: Operator) -> Handler:
     def handle(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         tensors: list[Tensor] = []
         key = key_of((*args, *kwargs.items()) if kwargs else args, tensors)
+        key = key, torch.get_default_dtype()
         runner = runners.get(key)
         if runner is None:
             if len(runners) >= _REMEMBERED_CALLS:
@@ -107,6 +126,9 @@ def _remembering(operator: Operator) -> Handler:
 def _runner(
     operator: Operator, tensors: list[Tensor], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Runner:
+    meshes = {tensor.process_mesh for tensor in tensors if isinstance(tensor, DistTensor)}
+    if operator is aten.stack.default and len(meshes) > 1 and not tensors[0].ndim:
+        return _stack_numbers
     mesh = common_mesh(operator, tensors)
     gathered = functools.partial(run_gathered, operator)
     call = describe(operator, args, kwargs)
@@ -169,7 +191,12 @@ def _shortcut(name: str, operator: Operator) -> Callable[[DistTensor, Any], Any]
     def method(tensor: DistTensor, other: Any) -> Any:
         kind = type(other)
         is_simple = not other.requires_grad if kind is DistTensor else kind in (int, float)
-        if not is_simple or tensor.requires_grad or internals.is_observed():
+        if (
+            not is_simple
+            or type(tensor) is not DistTensor
+            or tensor.requires_grad
+            or internals.is_observed()
+        ):
             return usual(tensor, other)
         return dispatch(DistTensor, operator, (), (tensor, other))
 

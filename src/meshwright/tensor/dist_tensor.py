@@ -25,6 +25,10 @@ _OWN_ATTRIBUTES = ("piece", "has_own_hook", "placed_by_planner")
 # Within a step of `to_static` it is "traced" or "eager": there the user's tensors may be fake or
 # plain where, called by hand, they would be distributed.
 step_kind: contextvars.ContextVar[str | None] = contextvars.ContextVar("step_kind", default=None)
+# Within `shard_layer`, `parameter.data = distributed` places the parameter.
+placed_by_assignment: contextvars.ContextVar[dict[int, DistTensor] | None] = contextvars.ContextVar(
+    "placed_by_assignment", default=None
+)
 
 
 class DistTensor(Tensor):
@@ -37,6 +41,7 @@ class DistTensor(Tensor):
     piece: Piece
     refresh: ClassVar[Callable[[Piece], None]]  # set by `dispatch`, as is `__torch_dispatch__`
     settle_gradient: ClassVar[Any]  # set by `resharding`
+    join_pieces: ClassVar[Callable[[Tensor, Layout], DistTensor]]  # set by `creation`
     __torch_function__ = internals.no_torch_function  # type: ignore[assignment]
 
     @property
@@ -51,6 +56,11 @@ class DistTensor(Tensor):
         """This rank's piece; an empty tensor on a rank outside the mesh."""
         return to_local(self)
 
+    def _set_requires_grad(self, mode: bool) -> None:
+        self.requires_grad_(mode)
+
+    requires_grad = property(Tensor.requires_grad.__get__, _set_requires_grad)  # type: ignore[attr-defined]
+
     def requires_grad_(self, mode: bool = True) -> Self:
         super().requires_grad_(mode)
         if mode and self.is_leaf and not vars(self).keys() & {"has_own_hook", "placed_by_planner"}:
@@ -63,7 +73,9 @@ class DistTensor(Tensor):
         return whole(self).tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return whole(self).requires_grad_(self.requires_grad).numpy(force=force)
+        array = whole(self).requires_grad_(self.requires_grad).numpy(force=force)
+        array.flags.writeable = False  # a write could not reach the pieces
+        return array
 
     @property
     def data(self) -> Tensor:
@@ -82,6 +94,9 @@ class DistTensor(Tensor):
         new = value.data if is_alike else from_piece(local_in(value, layout), layout)
         internals.copy_sizes(self, new)
         self.piece = vars(new)["piece"]
+
+    def __copy__(self) -> DistTensor:
+        return wrap(self.piece).requires_grad_(self.requires_grad)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> DistTensor:
         result = wrap(Piece(self.piece.spec, local_of(self).clone()))
@@ -135,7 +150,14 @@ def _guard_memory() -> torch.library.Library:
     def plain(item: Any) -> Any:
         return whole(item) if isinstance(item, DistTensor) else item
 
-    internals.convert_assigned_data(plain)
+    def assigned(tensor: Tensor, value: Any) -> Any:
+        noted = placed_by_assignment.get()
+        if noted is None or not isinstance(value, DistTensor):
+            return plain(value)
+        noted[id(tensor)] = value
+        return tensor.data
+
+    internals.convert_assigned_data(assigned)
     split = torch.ops.aten.tensor_split.tensor_indices_or_sections
     kernels = torch.library.Library("aten", "IMPL")  # they hold for as long as this is kept
     for key in "AutogradCPU", "AutogradCUDA":
@@ -198,7 +220,7 @@ class _ToLocal(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return from_piece(gradient, context.layout), None
+        return DistTensor.join_pieces(gradient, context.layout), None
 
 
 def to_local(tensor: DistTensor, varying: Iterable[int] = ()) -> Tensor:

@@ -15,16 +15,29 @@ from meshwright.rules.call import named_arguments
 from meshwright.rules.mutation import written
 from meshwright.structure import map_arguments
 from meshwright.tensor import views
-from meshwright.tensor.dist_tensor import DistTensor, from_piece, local_in, stored_layout, whole
+from meshwright.tensor.dist_tensor import (
+    DistTensor,
+    from_piece,
+    local_in,
+    local_of,
+    stored_layout,
+    whole,
+)
 from meshwright.tensor.gathered import run_gathered
+from meshwright.tensor.piece import gather_everywhere
 
 _OPTIMIZERS = {"_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"}
+_UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 _NOT_ELEMENTWISE = {"_foreach_max", "_foreach_powsum", "_foreach_mm"}
 
 
 def is_list_operator(operator: Operator) -> bool:
     name = operator.overloadpacket.__name__
-    return name in _OPTIMIZERS or (name.startswith("_foreach_") and name not in _NOT_ELEMENTWISE)
+    return (
+        name in _OPTIMIZERS
+        or name == _UNSCALE
+        or (name.startswith("_foreach_") and name not in _NOT_ELEMENTWISE)
+    )
 
 
 def run_lists(
@@ -56,11 +69,16 @@ def run_lists(
     results = operator(*local_args, **local_kwargs)
     for at in writes:
         for tensor, local in zip(args[at], local_args[at], strict=True):
-            held = tensor.piece.local if isinstance(tensor, DistTensor) else tensor
+            # A view that is a copy is made anew here, if an earlier one shares its base.
+            held = local_of(tensor) if isinstance(tensor, DistTensor) else tensor
             if local is not held:
                 held.copy_(local)
             if isinstance(tensor, DistTensor):
                 views.commit(tensor.piece)
+    if name == _UNSCALE:  # an overflow in one shard is an overflow for all ranks
+        for mesh in dict.fromkeys(layout.mesh for layout in layouts if layout):
+            found = Layout(mesh, args[1].shape, ["max"] * mesh.ndim)
+            args[1].copy_(torch.maximum(args[1], gather_everywhere(args[1], found)))
     if results is None:
         return None
     pairs = zip(results, layouts, strict=True)

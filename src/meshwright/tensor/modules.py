@@ -13,7 +13,7 @@ from meshwright.errors import ArgumentError, LayoutError
 from meshwright.layout.mesh import ProcessMesh
 from meshwright.layout.placements import Replicate, require_mesh
 from meshwright.tensor.creation import shard_tensor
-from meshwright.tensor.dist_tensor import DistTensor
+from meshwright.tensor.dist_tensor import DistTensor, placed_by_assignment
 
 
 def shard_layer(
@@ -36,12 +36,10 @@ def shard_layer(
         raise ArgumentError(f"module must be a torch.nn.Module, but is a {type(module).__name__}.")
     require_mesh(mesh)
     before = list(_slots(module))
-    if shard_fn is not None:
-        for name, submodule in list(module.named_modules()):
-            shard_fn(name, submodule, mesh)
+    assigned = _call_on_each(module, mesh, shard_fn) if shard_fn is not None else {}
     placed: dict[int, tuple[str, DistTensor]] = {}
     for path, owner, name, old in before:
-        new = getattr(owner, name, None)
+        new = assigned.get(id(old), getattr(owner, name, None))
         if new is not old and isinstance(new, DistTensor) and new.shape == old.shape:
             first_path, first = placed.setdefault(id(old), (path, new))
             if first.piece.spec.layout is not new.piece.spec.layout:
@@ -59,6 +57,27 @@ def shard_layer(
     return module
 
 
+def _call_on_each(
+    module: Module, mesh: ProcessMesh, shard_fn: Callable[[str, Module, ProcessMesh], object]
+) -> dict[int, DistTensor]:
+    """Returns what `shard_fn` assigned to the `.data` of tensors, by their ids."""
+    assigned: dict[int, DistTensor] = {}
+    token = placed_by_assignment.set(assigned)
+    try:
+        for name, submodule in list(module.named_modules()):
+            result = shard_fn(name, submodule, mesh)
+            if isinstance(result, DistTensor) and all(
+                result is not s[3] for s in _slots(submodule)
+            ):
+                raise ArgumentError(
+                    f"shard_fn returned a tensor for {name or 'the module'}, and did not use it.\n"
+                    "Assign it, as in layer.weight = mw.shard_tensor(layer.weight, ...)."
+                )
+    finally:
+        placed_by_assignment.reset(token)
+    return assigned
+
+
 def _slots(module: Module) -> Iterator[tuple[str, Module, str, Tensor]]:
     for prefix, owner in module.named_modules():
         own = owner.named_parameters(recurse=False, remove_duplicate=False)
@@ -68,9 +87,10 @@ def _slots(module: Module) -> Iterator[tuple[str, Module, str, Tensor]]:
 
 def _take_over(tensor: Tensor, new: DistTensor) -> None:
     gradient = tensor.grad
+    trains = new.requires_grad if isinstance(new, torch.nn.Parameter) else tensor.requires_grad
     internals.become(tensor, new.detach())
     vars(tensor).pop("placed_by_planner", None)
-    tensor.requires_grad_(new.requires_grad)
+    tensor.requires_grad_(trains)
     if gradient is not None:
         with torch.no_grad():
             tensor.grad = shard_tensor(gradient, new.process_mesh, new.placements)

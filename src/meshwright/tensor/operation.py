@@ -135,7 +135,7 @@ class Operation:
         def run(tensors: list[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             pieces = []
             for tensor in tensors:
-                if type(tensor) is DistTensor:
+                if isinstance(tensor, DistTensor):
                     piece = tensor.piece
                     if piece.is_copy:
                         return self(tensors, args, kwargs)
@@ -156,7 +156,7 @@ class Operation:
     def __call__(self, tensors: list[Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         pieces = []
         for tensor in tensors:
-            if type(tensor) is DistTensor:
+            if isinstance(tensor, DistTensor):
                 piece = tensor.piece
                 if piece.is_copy:
                     views.refresh(piece)

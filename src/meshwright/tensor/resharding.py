@@ -14,7 +14,14 @@ from meshwright.comm.transfer import Transfer, transfer
 from meshwright.errors import ArgumentError, LayoutError
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import ProcessMesh
-from meshwright.layout.placements import DistAttr, Placement, resolve, to_layout
+from meshwright.layout.placements import (
+    DistAttr,
+    Placement,
+    Replicate,
+    require_mesh,
+    resolve,
+    to_layout,
+)
 from meshwright.rules.pin import pin
 from meshwright.tensor.dist_tensor import (
     DistTensor,
@@ -156,3 +163,13 @@ def settle_gradient(layout: Layout, gradient: Tensor | None) -> Tensor | None:
 
 
 DistTensor.settle_gradient = staticmethod(settle_gradient)
+
+
+def mesh_or_all(mesh: ProcessMesh | None) -> ProcessMesh:
+    if mesh is None:
+        return ProcessMesh(list(range(job.world_size())), ["dp"])
+    require_mesh(mesh)
+    checked_layout(mesh, (), [Replicate()] * mesh.ndim)
+    if job.rank() not in mesh:
+        raise LayoutError(f"Rank {job.rank()} is not in {mesh!r}.\nCall this on its ranks alone.")
+    return mesh

@@ -1,0 +1,122 @@
+"""Gathering sharded parameters: a few at a time, ahead of their use, and not for long."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from meshwright.comm.ledger import labels
+from meshwright.comm.transfer import Batched, Change
+from meshwright.parallel.gradients import Entry
+from meshwright.parallel.team import Team
+from meshwright.tensor.piece import Piece
+
+
+class Want(NamedTuple):
+    unit: int
+    low_precision: torch.dtype | None = None
+
+
+class Fetcher:
+    """Neighbouring parameters form a unit of at most `unit_bytes`, which is gathered as one.
+
+    With `wholes`, each rank keeps every parameter, and gathers it again after it was written to.
+    Without, it holds the unit in use and the next one.
+    """
+
+    def __init__(
+        self, entries: Sequence[Entry], team: Team, unit_bytes: float, wholes: Sequence[Tensor]
+    ) -> None:
+        self._entries, self._team, self._wholes = entries, team, wholes
+        self._pieces: list[Piece] = [vars(entry.parameter)["piece"] for entry in entries]
+        self._units: list[list[int]] = []
+        self._unit_of: list[int] = []
+        filled = 0
+        for index, entry in enumerate(entries):
+            filled += entry.leaf.nbytes
+            if filled > unit_bytes or not self._units:
+                self._units.append([])
+                filled = entry.leaf.nbytes
+            self._units[-1].append(index)
+            self._unit_of.append(len(self._units) - 1)
+        self.wanted: list[Want] = []
+        self._held: dict[Want, Callable[[], list[Tensor]]] = {}
+        self._seen = [piece.writes[0] for piece in self._pieces]
+        self._gather = Batched()
+
+    def _is_stale(self, index: int) -> bool:
+        return self._seen[index] != self._pieces[index].writes[0]
+
+    def lend(self, index: int, low_precision: torch.dtype | None, direction: int) -> Tensor:
+        """A parameter, whole. `direction` is 1, -1 or 0: which neighbour to fetch ahead."""
+        if self._wholes:
+            if self._is_stale(index):
+                self.refresh()
+            return self._wholes[index]
+        if self._is_stale(index):
+            self.release()
+        unit = self._unit_of[index]
+        members = self._units[unit]
+        near = [Want(at, low_precision) for at in (unit, unit + direction, unit - direction)]
+        # A layer may straddle two units, so the one before goes only once this one is well begun.
+        kept = near if index in members[:: direction or 1][:2] else near[:2]
+        self.release([held for held in self._held if held not in kept and held.unit != unit])
+        needed = dict.fromkeys(want for want in near[:2] if 0 <= want.unit < len(self._units))
+        self._ask([want for want in needed if want not in self._held])
+        return self._held[near[0]]()[index - members[0]]
+
+    def refresh(self) -> None:
+        """Bring the whole copies up to date, if there are any."""
+        self._ask(self._stale_units())
+
+    def refresh_together(self) -> None:
+        """The same, where all ranks are known to call it."""
+        self.serve(self._stale_units(), "update")
+
+    def _stale_units(self) -> list[Want]:
+        stale = filter(self._is_stale, range(len(self._wholes)))
+        return list(dict.fromkeys(Want(self._unit_of[index]) for index in stale))
+
+    def release(self, wants: Iterable[Want] | None = None) -> None:
+        for want in list(self._held) if wants is None else wants:
+            self._held.pop(want)()  # a gather that is under way must end first
+
+    def _ask(self, wants: list[Want]) -> None:
+        if wants:
+            self.wanted = wants
+            try:
+                self._team.round()
+            finally:
+                self.wanted = []
+
+    def serve(self, wanted: Iterable[Want], phase: str) -> None:
+        """Take part in the gathers that any rank asked for."""
+        for want in dict.fromkeys(wanted):
+            members = self._units[want.unit]
+            indices = list(filter(self._is_stale, members)) if self._wholes else members
+            changes = [_change(self._pieces[index], want.low_precision) for index in indices]
+            names = labels([self._entries[index].name for index in indices], phase)
+            finish = self._gather.start(changes, names)
+            if any(map(self._is_stale, members)):
+                self.release([held for held in self._held if held.unit == want.unit])
+            if self._wholes:
+                for index, value in zip(indices, finish(), strict=True):
+                    self._wholes[index].data.copy_(value)
+            elif want in self.wanted:
+                self._held[want] = functools.cache(finish)
+            else:
+                finish()
+            for index in members:
+                self._seen[index] = self._pieces[index].writes[0]
+
+
+def _change(piece: Piece, low_precision: torch.dtype | None) -> Change:
+    local, layout = piece.local, piece.spec.layout
+    # Autocast would lower a matrix anyway. Vectors, such as a norm's gains, stay precise.
+    if low_precision and local.ndim > 1 and local.dtype == torch.float32:
+        local = local.to(low_precision)
+    return local, layout, layout.replicated()
