@@ -1,4 +1,4 @@
-"""Bytes per parameter on each of 4 ranks with AdamW, beside FSDP2: `python benchmarks/memory.py`."""
+"""Bytes per parameter on 4 ranks with AdamW, beside FSDP2: `python benchmarks/memory.py`."""
 
 import functools
 

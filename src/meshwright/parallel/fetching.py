@@ -33,16 +33,19 @@ class Fetcher:
     ) -> None:
         self._entries, self._team, self._wholes = entries, team, wholes
         self._pieces: list[Piece] = [vars(entry.parameter)["piece"] for entry in entries]
-        self._units: list[list[int]] = []
-        self._unit_of: list[int] = []
-        filled = 0
-        for index, entry in enumerate(entries):
-            filled += entry.leaf.nbytes
-            if filled > unit_bytes or not self._units:
-                self._units.append([])
-                filled = entry.leaf.nbytes
-            self._units[-1].append(index)
-            self._unit_of.append(len(self._units) - 1)
+        # Norms are often declared after the layers that they come before. Being tiny, they form
+        # units of their own, which stay for a whole pass.
+        tiny = [e.leaf.ndim < 2 and e.leaf.nbytes * 100 < unit_bytes for e in entries]
+        self._units = _group(
+            entries, [i for i, is_tiny in enumerate(tiny) if not is_tiny], unit_bytes
+        )
+        self._passing = range(len(self._units))
+        self._units += _group(entries, [i for i, is_tiny in enumerate(tiny) if is_tiny], unit_bytes)
+        self._places = {
+            index: (unit, position)
+            for unit, members in enumerate(self._units)
+            for position, index in enumerate(members)
+        }
         self.wanted: list[Want] = []
         self._held: dict[Want, Callable[[], list[Tensor]]] = {}
         self._seen = [piece.writes[0] for piece in self._pieces]
@@ -59,15 +62,17 @@ class Fetcher:
             return self._wholes[index]
         if self._is_stale(index):
             self.release()
-        unit = self._unit_of[index]
-        members = self._units[unit]
-        near = [Want(at, low_precision) for at in (unit, unit + direction, unit - direction)]
-        # A layer may straddle two units, so the one before goes only once this one is well begun.
-        kept = near if index in members[:: direction or 1][:2] else near[:2]
-        self.release([held for held in self._held if held not in kept and held.unit != unit])
-        needed = dict.fromkeys(want for want in near[:2] if 0 <= want.unit < len(self._units))
+        unit, position = self._places[index]
+        needed = [Want(unit, low_precision)]
+        if unit in self._passing:
+            members = self._units[unit][:: direction or 1]
+            # A layer may straddle two units, so the one before stays until this one is well begun.
+            kept = unit, unit + direction, unit - direction * (index == members[0])
+            self.release([w for w in self._held if w.unit in self._passing and w.unit not in kept])
+            if direction and unit + direction in self._passing:
+                needed.append(Want(unit + direction, low_precision))
         self._ask([want for want in needed if want not in self._held])
-        return self._held[near[0]]()[index - members[0]]
+        return self._held[needed[0]]()[position]
 
     def refresh(self) -> None:
         """Bring the whole copies up to date, if there are any."""
@@ -79,7 +84,7 @@ class Fetcher:
 
     def _stale_units(self) -> list[Want]:
         stale = filter(self._is_stale, range(len(self._wholes)))
-        return list(dict.fromkeys(Want(self._unit_of[index]) for index in stale))
+        return list(dict.fromkeys(Want(self._places[index][0]) for index in stale))
 
     def release(self, wants: Iterable[Want] | None = None) -> None:
         for want in list(self._held) if wants is None else wants:
@@ -112,6 +117,19 @@ class Fetcher:
                 finish()
             for index in members:
                 self._seen[index] = self._pieces[index].writes[0]
+
+
+def _group(entries: Sequence[Entry], indices: Sequence[int], limit: float) -> list[list[int]]:
+    units: list[list[int]] = []
+    filled = 0
+    for index in indices:
+        size = entries[index].leaf.nbytes
+        if not units or filled + size > limit:
+            units.append([])
+            filled = 0
+        units[-1].append(index)
+        filled += size
+    return units
 
 
 def _change(piece: Piece, low_precision: torch.dtype | None) -> Change:

@@ -183,12 +183,8 @@ class Gradients:
         averaged, self._averaged = self._averaged, {}
         for index, mean in averaged.items():
             add_gradient(self.entries[index].parameter, mean)
-        self._delivered, self._goes_on, self._unoffered, self.is_open = (
-            self._marks(),
-            None,
-            0,
-            False,
-        )
+        self.mark()
+        self._goes_on, self._unoffered, self.is_open = None, 0, False
         return set(averaged)
 
     def abandon(self) -> None:

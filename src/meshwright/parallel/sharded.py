@@ -147,7 +147,7 @@ class ShardedModel(EagerModel):
 
     def lend(self, index: int, low_precision: torch.dtype | None) -> Tensor:
         is_backward = internals.autograd_position()[0]
-        if is_backward:
+        if is_backward and self.stage == 3:
             self._team.enter_backward()
         return self._fetcher.lend(index, low_precision, -1 if is_backward else min(self._depth, 1))
 
