@@ -1,34 +1,56 @@
 """Bytes per parameter on 4 ranks with AdamW, beside FSDP2: `python benchmarks/memory.py`."""
 
+import ctypes
 import functools
+import gc
+import threading
 
 import contenders
-import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from workloads import llama
 
 from meshwright.comm.pool import RankPool
 from meshwright.report.table import table
 
 RANKS = 4
+WARM_UP = llama(64, 64, 4, 64, samples=RANKS, length=8)
 WORKLOAD = llama(1024, 2816, 16, 8192, samples=RANKS, length=64)
 
 
+def allocated():
+    """Bytes in use, by glibc's own count. PyTorch's profiler misses what Gloo's threads free."""
+
+    class Counts(ctypes.Structure):
+        _fields_ = (("values", ctypes.c_size_t * 10),)
+
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = Counts
+    values = mallinfo().values
+    return values[4] + values[7]  # hblkhd and uordblks
+
+
 def measure(contender):
-    """Live tensor bytes by PyTorch's profiler: at an update, and at the peak of a steady step."""
-    with torch.profiler.profile(profile_memory=True) as profile:
-        model, batch = WORKLOAD.build()
-        count = sum(parameter.numel() for parameter in model.parameters())
-        step = contender(model, batch)
+    """Just after an update, with the gradients still there; and at the peak of a steady step."""
+    contender(*WARM_UP.build())()
+    gc.collect()
+    start = allocated()
+    model, batch = WORKLOAD.build()
+    count = sum(parameter.numel() for parameter in model.parameters())
+    step = contender(model, batch)
+    step()
+    states, samples, is_over = [], [], threading.Event()
+
+    def sample():
+        while not is_over.wait(0.001):
+            samples.append(allocated())
+
+    sampler = threading.Thread(target=sample)
+    sampler.start()
+    with register_optimizer_step_post_hook(lambda *_: states.append(allocated())):
         step()
-        with torch.profiler.record_function("steady"):
-            step()
-    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    live = state = peak = 0
-    for event in events:
-        live += event.nbytes() if event.name() == "[memory]" else 0
-        peak = live if event.name() == "steady" else max(peak, live)
-        state = live if event.name().startswith("Optimizer.step") else state
-    return state / count, peak / count
+    is_over.set()
+    sampler.join()
+    return (states[-1] - start) / count, (max(samples) - start) / count
 
 
 if __name__ == "__main__":
@@ -39,8 +61,8 @@ if __name__ == "__main__":
     }
     field["FSDP2"] = functools.partial(contenders.fsdp2, keeps_gathered=False), 16 / RANKS
     rows = []
-    with RankPool(RANKS, {"KINETO_LOG_LEVEL": "6"}) as pool:
-        for name, (contender, expected) in field.items():
+    for name, (contender, expected) in field.items():
+        with RankPool(RANKS) as pool:
             state, peak = map(max, zip(*pool.run(measure, contender), strict=True))
-            rows.append([name, expected, f"{state:.2f}", f"{peak:.2f}"])
+        rows.append([name, expected, f"{state:.2f}", f"{peak:.2f}"])
     print(table(["bytes per parameter", "arithmetic", "state", "peak"], rows))

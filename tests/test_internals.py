@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.utils.checkpoint
 
 from meshwright import internals
 
@@ -118,3 +119,40 @@ def test_without_autograd():
     leaf = torch.ones(2, requires_grad=True)
     with internals.without_autograd():
         assert not (leaf * 2).requires_grad
+
+
+def test_a_callback_waits_for_the_outermost_backward_pass():
+    events, leaf = [], torch.ones((), requires_grad=True)
+
+    def inner(tensor):
+        result = tensor.sin()
+        if result.requires_grad:
+            result.register_hook(lambda _: internals.after_backward(lambda: events.append("end")))
+        return result
+
+    leaf.register_hook(lambda _: events.append(internals.backward_number() is not None))
+    torch.utils.checkpoint.checkpoint(inner, leaf * 2, use_reentrant=True).backward()
+    assert events == [True, "end"]
+    assert internals.backward_number() is None
+
+
+def test_hooks_can_be_found_and_taken():
+    leaf = torch.ones((), requires_grad=True)
+    leaf.register_hook(torch.neg)
+    assert internals.take_gradient_hooks(leaf) == [torch.neg]
+    assert not internals.gradient_hooks(leaf)
+    leaf.register_post_accumulate_grad_hook(print)
+    assert internals.has_accumulation_hooks(leaf)
+    assert not internals.has_saving_hooks()
+    with torch.autograd.graph.save_on_cpu():
+        assert internals.has_saving_hooks()
+
+
+def test_a_subclass_can_be_bypassed():
+    class Loud(torch.Tensor):
+        __torch_function__ = classmethod(lambda *_: "seen")
+
+    tensor = torch.ones(()).as_subclass(Loud)
+    assert tensor.neg() == "seen"
+    with internals.without_subclass_functions():
+        assert tensor.neg() == -1

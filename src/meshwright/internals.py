@@ -32,6 +32,7 @@ NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 no_torch_function = torch._C._disabled_torch_function_impl
 _DATA: Any = vars(torch._C.TensorBase)["data"]
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+_transforms = torch._C._are_functorch_transforms_active
 _function_modes = torch._C._is_torch_function_mode_enabled
 
 _aten: Any = torch.ops.aten
@@ -123,8 +124,13 @@ def hollow_factory(
 
 
 def is_observed() -> bool:
-    """Whether a mode, or forward differentiation, needs to see each operator."""
-    return _dispatch_modes() > 0 or _function_modes() or forward_ad._current_level >= 0
+    """Whether a mode, a transform or forward differentiation needs to see each operator."""
+    return (
+        _dispatch_modes() > 0
+        or _function_modes()
+        or _transforms()
+        or forward_ad._current_level >= 0
+    )
 
 
 def convert_assigned_data(convert: Callable[[torch.Tensor, Any], Any]) -> None:
@@ -197,6 +203,12 @@ def autograd_position() -> tuple[bool, int]:
     return True, node._sequence_nr()
 
 
+def backward_number() -> int | None:
+    """Which backward pass is running, if any."""
+    number = torch._C._current_graph_task_id()
+    return None if number < 0 else number
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Call back when the running backward pass ends; if it is nested, when the outermost does."""
 
@@ -220,6 +232,10 @@ def has_saving_hooks() -> bool:
 
 def without_subclass_functions() -> AbstractContextManager[Any]:
     return torch._C.DisableTorchFunctionSubclass()
+
+
+def has_accumulation_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)
 
 
 def take_gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:

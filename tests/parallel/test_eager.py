@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import random
+import weakref
 
 import pytest
 import torch
@@ -445,6 +446,9 @@ def test_misuse_is_reported_with_the_parameter_s_name():
     model = mw.DataParallel(Towers(), find_unused_parameters=False)
     with pytest.raises(mw.ModelError, match=r"towers.3.weight"):
         along([0, 1, 2])(model, 0).backward()
+    with pytest.raises(mw.ModelError, match=r"towers.3.weight"):
+        along([0, 1, 2], [0, 1, 2, 3])(model, mw.rank()).backward()
+    along([0, 1, 2, 3])(model, mw.rank()).backward()
     model.module.late = nn.Parameter(torch.ones(1))
     with pytest.raises(mw.ModelError, match="late was added"):
         along([0])(model, 0)
@@ -482,3 +486,77 @@ def test_the_analysis_of_a_static_model_and_its_plan(pins):
     before = transport.received_bytes
     model(batches[0])
     assert mw.comm_analyse(model).total_bytes == transport.received_bytes - before > 0
+
+
+def test_a_rank_that_returns_early_leaves_the_others_an_error_that_names_join():
+    def train():
+        model = mw.DataParallel(Towers())
+        for _ in range(5 - 2 * mw.rank()):
+            along([0])(model, mw.rank()).backward()
+
+    with pytest.raises(mw.RankError, match=r"(?s)Rank 1 exited.*join\(\)"):
+        mw.spawn(train, 2)
+
+
+@every_stage
+@on_ranks(2)
+def test_a_backward_pass_that_raised_leaves_nothing_behind(stage):
+    both, x = Both(Towers(), stage), rows(0).requires_grad_()
+    x.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        both.model(x, [0, 1]).backward()
+    both.optimizer.zero_grad()
+    both.backward(along([0, 1]))
+    both.update()
+
+
+@sharded_stages
+@on_ranks(2)
+def test_a_deep_copy_of_a_sharded_module_is_a_plain_one(stage):
+    both = Both(Towers(), stage)
+    copied = copy.deepcopy(both.module)
+    assert all(type(parameter) is nn.Parameter for parameter in copied.parameters())
+    if mw.rank() == 0:
+        assert_close(along([0, 1])(copied, 0), along([0, 1])(both.reference, 0))
+
+
+@on_ranks(2, transports=BOTH)
+def test_stage_three_gathers_in_bounded_units_and_frees_them():
+    module, alive = mlp(*[64] * 13), []
+    unit = 2 * module[0].weight.nbytes
+    model, _ = wrap(module, 3, size=unit / 2**20)
+    lend = model.lend
+
+    def noting(index, precision):
+        value = lend(index, precision)
+        alive.append((weakref.ref(value.untyped_storage()), value.nbytes))
+        held = {id(storage()): size for storage, size in alive if storage() is not None}
+        assert sum(held.values()) <= 2 * unit + 12 * module[0].bias.nbytes
+        return value
+
+    model.lend = noting
+    model(torch.ones(3, 64)).sum().backward()
+    assert all(storage() is None for storage, _ in alive)
+    report = mw.comm_analyse(model)
+    gathers = [message for message in model.ledger if message[0].collective == "all_gather"]
+    assert max(sum(item.received_bytes for item in message) for message in gathers) == unit // 2
+    assert {row.count for row in report.rows} == {1}
+
+
+@every_stage
+@on_ranks(2)
+def test_layers_large_enough_for_the_measured_kernels(stage):
+    both = Both(mlp(5, 700, 700, 3), stage, size=1)
+    for _ in range(2):
+        both.backward(lambda model, rank: model(rows(rank).expand(4, -1, -1)).square().mean())
+        both.update()
+
+
+@on_ranks(2)
+def test_a_write_that_would_be_lost_is_an_error():
+    model, _ = wrap(module := mlp(), 3)
+    module[0].weight.data[1] = 0
+    assert not module[0].weight[1].any()
+    module[0].weight.data[2].zero_()
+    with pytest.raises(mw.ModelError, match=r"view of 0\.weight"):
+        model(rows(0)).sum().backward()

@@ -59,16 +59,20 @@ class RankPool:
 
     def run(self, function: Callable[..., Result], *args: Any, **kwargs: Any) -> list[Result]:
         """Call `function` on every rank, and return the results in rank order."""
-        message = cloudpickle.dumps((function, args, kwargs))
+        return self.send((function, args, kwargs), is_last=False)
+
+    def send(self, call: Any, is_last: bool) -> list[Any]:
+        """After its last call a rank exits, so that one which still waits for it gets an error."""
+        message = cloudpickle.dumps(call)
         try:
             for pipe in self._pipes:
                 pipe.send_bytes(message)
-            return self._collect()
+            return self._collect(is_last)
         except BaseException:
             self.close(wait=0)
             raise
 
-    def _collect(self) -> list[Any]:
+    def _collect(self, is_last: bool) -> list[Any]:
         results: dict[int, Any] = {}
         failures: list[tuple[float, int, str]] = []
         waiting, deadline = dict(zip(self._pipes, range(len(self._pipes)), strict=True)), math.inf
@@ -80,6 +84,8 @@ class RankPool:
                     failed_at, results[rank] = pickle.loads(pipe.recv_bytes())
                 except (EOFError, OSError):
                     failed_at, results[rank] = 0, f"It exited with {self._processes[rank].wait()}."
+                if is_last:
+                    pipe.close()
                 if failed_at is not None:
                     failures.append((failed_at, rank, results[rank]))
                     deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
@@ -132,4 +138,4 @@ def spawn(fn: Callable[..., Result], nprocs: int, args: Sequence[Any] = ()) -> l
     [0, 1]
     """
     with RankPool(nprocs) as pool:
-        return pool.run(fn, *args)
+        return pool.send((fn, args, {}), is_last=True)

@@ -36,7 +36,7 @@ class ShardedLoader:
         self._counter = itertools.count()
         self._reader: DataLoader[Any] | None = None
         if isinstance(loader, DataLoader):
-            checks.check_sampler(loader)
+            (checks.check_loader if 1 < self._parts == own.size else checks.check_sampler)(loader)
         generators = checks.generators(loader)
         states = RandomState.read(), [generator.get_state() for generator in generators]
         self._state, given = own.transport.gather_objects(states, "shard a loader", mesh.ranks)[0]

@@ -6,6 +6,7 @@ and on the shape. The ranks share one table of measurements, so they all compute
 
 from __future__ import annotations
 
+import functools
 import math
 import time
 from collections.abc import Callable, Iterable
@@ -68,6 +69,11 @@ class Problem(NamedTuple):
         return apart if self[3:] == other[3:] else math.inf
 
 
+# One of each orientation that a linear layer and its backward use.
+TYPICAL = [
+    Problem(256, 768, 768, *turns) for turns in ((False, True), (False, False), (True, False))
+]
+
 _measured: dict[Problem, str] = {}
 _chosen: dict[tuple[Any, ...], Kernel] = {}
 
@@ -89,6 +95,7 @@ def _packed(matrix: Tensor) -> Tensor:
     return matrix if matrix.stride() in ((columns, 1), (1, rows)) else matrix.contiguous()
 
 
+@functools.lru_cache(maxsize=4096)
 def choice(problem: Problem) -> str:
     """The kernel that won on the most similar problem."""
     if problem.flops < _SMALL_FLOPS:
@@ -150,3 +157,4 @@ def tune(problems: Iterable[Problem]) -> None:
     if known:
         _measured.update(known)
         _chosen.clear()
+        choice.cache_clear()

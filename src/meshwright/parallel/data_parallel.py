@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from meshwright.comm import job
 from meshwright.comm.transfer import Batched
 from meshwright.errors import ModelError
+from meshwright.kernels.linear import TunedProducts
 from meshwright.layout.mesh import ProcessMesh
 from meshwright.parallel.buffers import copy_from
 from meshwright.parallel.eager_model import EagerModel, megabytes
@@ -25,7 +27,7 @@ class DataParallel(EagerModel):
     """Each rank runs its own batch, and after `backward` every `.grad` is the mean over ranks.
 
     A parameter that some ranks did not use counts as a zero gradient there; one that none used
-    keeps its `.grad`. With `find_unused_parameters=False` the latter is an error. Gradients leave
+    keeps its `.grad`. With `find_unused_parameters=False` either is an error. Gradients leave
     in buckets of `comm_buffer_size` megabytes, and the last bucket is `last_comm_buffer_size`.
 
     >>> model = DataParallel(torch.nn.Linear(2, 1))
@@ -57,6 +59,10 @@ class DataParallel(EagerModel):
         handle = register_optimizer_step_pre_hook(lambda o, *_: (hook := before_step()) and hook(o))
         weakref.finalize(self, handle.remove)
 
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with TunedProducts() if job.device().type == "cpu" else contextlib.nullcontext():
+            return super().forward(*args, **kwargs)
+
     def _key(self, optimizer: Optimizer) -> tuple[str, ...]:
         return tuple(self._names[id(p)] for p in parameters_of(optimizer) if id(p) in self._names)
 
@@ -82,7 +88,7 @@ class DataParallel(EagerModel):
         ]
         if unused:
             raise ModelError(
-                f"No rank gave a gradient to {', '.join(unused)}.\n"
+                f"Not every rank gave a gradient to {', '.join(unused)}.\n"
                 "Use every parameter, freeze those, or leave find_unused_parameters on."
             )
 

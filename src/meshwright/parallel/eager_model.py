@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from meshwright import internals
 from meshwright.comm import job
 from meshwright.comm.ledger import Ledger, recording
 from meshwright.errors import ArgumentError, CommunicationError, ModelError, StrategyError
 from meshwright.graph.capture import named_tensors
+from meshwright.kernels import products
 from meshwright.layout.mesh import ProcessMesh
 from meshwright.parallel.buffers import Buffers
 from meshwright.parallel.gradients import Entry, Gradients, Offer
@@ -37,6 +37,8 @@ class News(NamedTuple):
 class EagerModel(torch.nn.Module):
     """Each rank runs its own batch through `module`, and gradients are the mean over ranks."""
 
+    _always_reduces = False
+
     def __init__(self, module: torch.nn.Module, mesh: ProcessMesh) -> None:
         super().__init__()
         if not isinstance(module, torch.nn.Module) or isinstance(module, EagerModel):
@@ -52,10 +54,13 @@ class EagerModel(torch.nn.Module):
         self.process_mesh, self._team = mesh, team_of(mesh)
         self.ledger: Ledger = collections.Counter()  # of the last step
         Replicas(mesh.ranks).adopt(named_tensors(module, None))
+        if job.device().type == "cpu" and mesh.size() == job.world_size():
+            products.tune(products.TYPICAL)
         self._buffers_of_ranks = Buffers(module, mesh)
         self._forwards = self._steps = self._passes = 0
         self._rates: dict[str, Any] = {}
-        self._has_averaged = self._is_recording = True
+        self._step_is_over = self._is_recording = True
+        self._is_accumulating = False
 
     def _start(self, entries: Sequence[Entry], bucket_sizes: tuple[float, float]) -> None:
         self._gradients = Gradients(entries, self.process_mesh, self._team, bucket_sizes)
@@ -64,23 +69,19 @@ class EagerModel(torch.nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         trains = torch.is_grad_enabled()
-        if not internals.autograd_position()[0]:
-            self._team.in_backward = False  # it is still set if the last pass raised
-        if trains and self._has_averaged:
+        self._team.enter_forward()
+        if trains and self._step_is_over:
             self._check_parameters()
-            self.ledger, self._has_averaged = collections.Counter(), False
+            self.ledger, self._step_is_over = collections.Counter(), False
         self._is_recording = trains
-        outputs = self._run(*args, **kwargs)
+        outputs = self.module(*args, **kwargs)
         if trains and self._gradients.is_syncing:
-            self._forwards += self.module.training and not self._team.in_backward
+            self._forwards += not self._team.in_backward
             # A rank whose loss touches no parameter must still take part.
             for tensor in flatten(outputs)[0]:
                 if tensor.grad_fn is not None:
                     tensor.register_hook(self._enter_backward)
         return outputs
-
-    def _run(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module(*args, **kwargs)
 
     def _enter_backward(self, _: Tensor) -> None:
         if self._gradients.is_syncing:
@@ -97,11 +98,12 @@ class EagerModel(torch.nn.Module):
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """Backward passes in the block add up on each rank; the next one outside averages all."""
-        before, self._gradients.is_syncing = self._gradients.is_syncing, False
+        before = self._is_accumulating, self._gradients.is_syncing
+        self._is_accumulating, self._gradients.is_syncing = True, self._always_reduces
         try:
             yield
         finally:
-            self._gradients.is_syncing = before
+            self._is_accumulating, self._gradients.is_syncing = before
 
     def join(self) -> contextlib.AbstractContextManager[None]:
         """Ranks may run different numbers of steps or forwards in the block.
@@ -131,7 +133,7 @@ class EagerModel(torch.nn.Module):
                 self._check_progress([each.progress for each in news])
             if averages or point == DONE:
                 self._buffers_of_ranks.equalise([each.buffers for each in news])
-                self._forwards, self._has_averaged = 0, True
+                self._forwards, self._step_is_over = 0, not self._is_accumulating
             if averages:
                 self._passes += own.point != DONE
                 self._averaged(self._gradients.finish())
@@ -139,10 +141,14 @@ class EagerModel(torch.nn.Module):
                 self._rejoin([each.passes for each in news])
                 self._steps, self._passes, self._rates = 0, 0, {}
 
+    def abandon(self) -> None:
+        self._gradients.abandon()
+        self._forwards = 0
+
     def _check_progress(self, progress: Sequence[tuple[int, int, str]]) -> None:
         if len(set(progress)) > 1:
-            self._gradients.abandon()
-            self._forwards, self._steps, self._rates = 0, 0, {}
+            self.abandon()
+            self._steps, self._rates = 0, {}
             counts = zip(self.process_mesh.ranks, progress, strict=True)
             told = "; ".join(
                 f"rank {r}: forward {p[0]} after optimizer step {p[1]}" for r, p in counts
@@ -158,7 +164,7 @@ class EagerModel(torch.nn.Module):
         """What it does about the others'."""
 
     def _averaged(self, indices: set[int]) -> None:
-        """Called with the parameters that got a gradient in a pass."""
+        """Called after a pass, with the parameters to which every rank in it gave a gradient."""
 
     def _rejoin(self, progress: Sequence[int]) -> None:
         """Called when all ranks are done, with how many backward passes each has run."""

@@ -9,8 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from meshwright import internals
 from meshwright.comm.ledger import labels
 from meshwright.comm.transfer import Batched, Change
+from meshwright.errors import ModelError
 from meshwright.parallel.gradients import Entry
 from meshwright.parallel.team import Team
 from meshwright.tensor.piece import Piece
@@ -88,7 +90,13 @@ class Fetcher:
 
     def release(self, wants: Iterable[Want] | None = None) -> None:
         for want in list(self._held) if wants is None else wants:
-            self._held.pop(want)()  # a gather that is under way must end first
+            values = self._held.pop(want)()  # a gather that is under way must end first
+            for index, value in zip(self._units[want.unit], values, strict=True):
+                if internals.version(value):
+                    raise ModelError(
+                        f"A write to a view of {self._entries[index].name} reached a gathered copy "
+                        "alone.\nWrite to the parameter itself, as in weight[0] = 0, on all ranks."
+                    )
 
     def _ask(self, wants: list[Want]) -> None:
         if wants:
@@ -112,11 +120,16 @@ class Fetcher:
                 for index, value in zip(indices, finish(), strict=True):
                     self._wholes[index].data.copy_(value)
             elif want in self.wanted:
-                self._held[want] = functools.cache(finish)
+                self._held[want] = functools.cache(functools.partial(_unwritten, finish))
             else:
                 finish()
             for index in members:
                 self._seen[index] = self._pieces[index].writes[0]
+
+
+def _unwritten(finish: Callable[[], list[Tensor]]) -> list[Tensor]:
+    """`.data` counts versions from zero, so any later write shows."""
+    return [value.data for value in finish()]
 
 
 def _group(entries: Sequence[Entry], indices: Sequence[int], limit: float) -> list[list[int]]:

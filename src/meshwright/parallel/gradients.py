@@ -56,6 +56,7 @@ class Gradients:
         self._unoffered = self._outstanding = 0.0
         self._flying: list[tuple[list[int], Callable[[], list[Tensor]]]] = []
         self._averaged: dict[int, Tensor] = {}
+        self._used: dict[int, set[int]] = {}  # by each rank, in this pass
         self._delivered: list[tuple[int, int]] = []
         self._goes_on: bool | None = None
         self._reduce = Batched()
@@ -116,6 +117,9 @@ class Gradients:
         given = [offer for offer in offers if offer is not None]
         dense = set().union(*(offer.dense for offer in given))
         sparse = {i: dims for offer in given for i, dims in offer.sparse.items() if i not in dense}
+        for position, offer in enumerate(offers):
+            if offer is not None:
+                self._used.setdefault(position, set()).update(offer.dense, offer.sparse)
         if not self.is_open and (dense or sparse):
             self.is_open = True
             if is_done and not any(offer.goes_on for offer in given):
@@ -178,19 +182,20 @@ class Gradients:
         self._keep(index, mean.coalesce())
 
     def finish(self) -> set[int]:
-        """Hand the means to the parameters. Returns those that got one."""
+        """Hand the means to the parameters. Returns those that every rank in the pass used."""
         self._land()
         averaged, self._averaged = self._averaged, {}
         for index, mean in averaged.items():
             add_gradient(self.entries[index].parameter, mean)
         self.mark()
         self._goes_on, self._unoffered, self.is_open = None, 0, False
-        return set(averaged)
+        used, self._used = self._used, {}
+        return set.intersection(*used.values())
 
     def abandon(self) -> None:
         """After an error: different steps are never averaged."""
         self._land()
-        self._averaged, self._goes_on, self.is_open = {}, None, False
+        self._averaged, self._used, self._goes_on, self.is_open = {}, {}, None, False
 
 
 def _weakly(method: Callable[..., None], index: int) -> Callable[[Tensor], None]:

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -91,9 +91,16 @@ class ShardedModel(EagerModel):
         super().__init__(module, mesh)
         self.stage, self._optimizer, self._low_precision = stage, optimizer, low_precision
         self.is_updating = self._is_stepping = self._has_done_ranks = self._lent_whole = False
+        self._always_reduces = stage > 1  # under `no_sync` too: no rank is to hold whole gradients
         self._depth, self._autocast = 0, contextlib.ExitStack()
         self._check_optimizer({id(parameter) for parameter in module.parameters()})
         named = list(module.named_parameters())
+        for name, parameter in named:
+            if internals.has_accumulation_hooks(parameter):
+                raise ModelError(
+                    f"{name} has a hook that runs after its gradient is accumulated, which never "
+                    "happens to a shard.\nUse register_hook, or a hook of the optimizer."
+                )
         wholes = [parameter.detach().contiguous() for _, parameter in named] if stage < 3 else []
         entries = [
             Entry(
@@ -106,8 +113,8 @@ class ShardedModel(EagerModel):
         self._fetcher = Fetcher(entries, self._team, unit_bytes, wholes)
         self._start(entries, (unit_bytes, 0))
         # Hooks on the module itself, so that its own methods, such as `generate`, work too.
-        module.register_forward_pre_hook(self._enter_forward, prepend=True)
-        module.register_forward_hook(self._leave_forward, always_call=True)
+        module.register_forward_pre_hook(_hook(self._enter_forward, module), prepend=True)
+        module.register_forward_hook(_hook(self._leave_forward, module), always_call=True)
         self._plain_step = optimizer.step
         _extend(optimizer, "step", self._step)
         _extend(optimizer, "zero_grad", self._zero_grad)
@@ -146,7 +153,7 @@ class ShardedModel(EagerModel):
         return leaf
 
     def lend(self, index: int, low_precision: torch.dtype | None) -> Tensor:
-        is_backward = internals.autograd_position()[0]
+        is_backward = internals.backward_number() is not None
         if is_backward and self.stage == 3:
             self._team.enter_backward()
         return self._fetcher.lend(index, low_precision, -1 if is_backward else min(self._depth, 1))
@@ -158,15 +165,16 @@ class ShardedModel(EagerModel):
         """Where autocast is off, as outside forward, code gets the master weights."""
         return self._low_precision if torch.is_autocast_enabled(job.device().type) else None
 
-    def _enter_forward(self, *_: Any) -> None:
+    def _enter_forward(self) -> None:
         self._depth += 1
         if self._depth == 1:
+            self._team.enter_forward()
             if self._low_precision is not None:
                 kind, dtype = job.device().type, self._low_precision
                 self._autocast.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
             self._fetcher.refresh()
 
-    def _leave_forward(self, *_: Any) -> None:
+    def _leave_forward(self) -> None:
         self._depth -= 1
         if self._depth == 0:
             self._autocast.close()
@@ -175,12 +183,6 @@ class ShardedModel(EagerModel):
                 self._team.meet("ending a forward pass")
                 if not torch.is_grad_enabled():
                     self._fetcher.release()
-
-    @contextlib.contextmanager
-    def no_sync(self) -> Iterator[None]:
-        """From stage 2 on, each pass is still reduced: no rank is to hold whole gradients."""
-        with super().no_sync() if self.stage == 1 else contextlib.nullcontext():
-            yield
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._zero_grad(super().zero_grad, set_to_none)
@@ -294,6 +296,11 @@ class ShardedModel(EagerModel):
     def _rejoin(self, progress: Sequence[int]) -> None:
         if len(set(progress)) > 1:
             self._gradients.clear()
+
+
+def _hook(action: Callable[[], None], module: torch.nn.Module) -> Callable[..., None]:
+    """A deep copy of the module is a plain one, though it keeps the hooks."""
+    return lambda called, *_: action() if called is module else None
 
 
 def _extend(optimizer: Optimizer, name: str, extension: Callable[..., Any]) -> None:

@@ -14,8 +14,9 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from meshwright import internals
 from meshwright.errors import ModelError
+from meshwright.kernels.linear import call_tuned
 from meshwright.structure import find_arguments, map_arguments
-from meshwright.tensor.dist_tensor import DistTensor, apply, wrap
+from meshwright.tensor.dist_tensor import DistTensor, apply, whole, wrap
 
 # These ask about the stored tensor, or change it, and read no values.
 _ABOUT_THE_SHARDS = frozenset(
@@ -80,6 +81,12 @@ class ShardedTensor(DistTensor):
                 return args[0]
             return _call_whole(function, sharded, args, kwargs)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A whole, plain copy, such as an average of the weights starts from. All ranks take it."""
+        value = whole(self).clone()
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        return torch.nn.Parameter(value, self.requires_grad) if is_parameter else value
+
     @property
     def data(self) -> Tensor:
         alias = wrap(self.piece)
@@ -135,7 +142,7 @@ def _call_whole(function: Any, sharded: Sequence[ShardedTensor], args: Any, kwar
             stack.enter_context(
                 saved_tensors_hooks(functools.partial(_pack, owners, low_precision), _unpack)
             )
-        result = function(*args, **kwargs)
+        result = call_tuned(function, args, kwargs)
     if any(internals.version(value) != version for _, value, version in lent.values()):
         raise ModelError(
             f"{function.__name__} wrote to a gathered copy of a sharded parameter.\n"

@@ -38,6 +38,7 @@ class Word(NamedTuple):
 class Member(Protocol):
     """A model that takes part in rounds."""
 
+    def abandon(self) -> None: ...
     def news(self, point: str | None) -> Any: ...
     def serve(self, words: Sequence[Word], news: Sequence[Any], point: str | None) -> None:
         """Act on a round. `point` is where all ranks that are not done are, if they all wait."""
@@ -48,6 +49,7 @@ class Team:
         self.ranks = list(ranks)
         self.is_joining = False
         self.in_backward = False
+        self._backward_number: int | None = None
         self._members: weakref.WeakValueDictionary[int, Member] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
 
@@ -87,15 +89,24 @@ class Team:
 
     def enter_backward(self) -> None:
         """Meet the others when the backward pass that is running ends."""
-        if not self.in_backward:
-            self.in_backward = True
+        self.in_backward, number = True, internals.backward_number()
+        if number != self._backward_number:
+            self._backward_number = number
             internals.after_backward(self._leave_backward)
 
     def _leave_backward(self) -> None:
         try:
-            self.meet(END_OF_BACKWARD)
+            if self.in_backward:
+                self.meet(END_OF_BACKWARD)
         finally:
             self.in_backward = False
+
+    def enter_forward(self) -> None:
+        """A backward pass that raised never ended. What it had averaged must not reach the next."""
+        if self.in_backward and internals.backward_number() is None:
+            self.in_backward = False
+            for member in self._members.values():
+                member.abandon()
 
     @contextlib.contextmanager
     def join(self) -> Iterator[None]:

@@ -19,12 +19,6 @@ from meshwright.kernels import products
 from meshwright.layout.layout import Layout, split_along
 from meshwright.layout.mesh import ProcessMesh
 
-# One of each orientation that a linear layer and its backward use.
-_PROBLEMS = [
-    products.Problem(256, 768, 768, left, right)
-    for left, right in ((False, True), (False, False), (True, False))
-]
-
 
 @dataclass(frozen=True)
 class Cluster:
@@ -46,7 +40,7 @@ class Cluster:
         """
         own = job.current()
         if own.device.type == "cpu":
-            products.tune(_PROBLEMS)
+            products.tune(products.TYPICAL)
         name = f"cluster-{own.size}-{own.transport.name}-{own.device.type}"
         stored = own.transport.broadcast(cache.read(name), "calibrate")
         if stored.keys() != {field.name for field in dataclasses.fields(cls)}:

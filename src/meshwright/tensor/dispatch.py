@@ -31,6 +31,7 @@ Handler = Callable[[Sequence[Any], dict[str, Any]], Any]
 
 _REMEMBERED_CALLS = 4096  # per operator
 _handlers: dict[int, Handler] = {}  # by the operator's id, since its hash runs in Python
+_pairs: dict[Hashable, Runner] = {}  # for arithmetic on two distributed tensors
 
 
 def dispatch(_: type, operator: Operator, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -44,6 +45,7 @@ def dispatch(_: type, operator: Operator, _types: Any, args: Any = (), kwargs: A
 def forget() -> None:
     """After the rules have changed."""
     _handlers.clear()
+    _pairs.clear()
 
 
 def _handler(operator: Operator) -> Handler:
@@ -83,6 +85,13 @@ def _stack_numbers(_: list[Tensor], args: Sequence[Any], kwargs: dict[str, Any])
     return torch.stack([whole(number) for number in args[0]], *args[1:], **kwargs)
 
 
+def _remember(runners: dict[Hashable, Runner], key: Hashable, runner: Runner) -> Runner:
+    if len(runners) >= _REMEMBERED_CALLS:
+        runners.clear()
+    runners[key] = runner
+    return runner
+
+
 def _remembering(operator: Operator) -> Handler:
     runners: dict[Hashable, Runner] = {}
     # An optimizer passes new numbers at every step. To a pointwise rule most are alike.
@@ -115,9 +124,7 @@ def _remembering(operator: Operator) -> Handler:
         key = key, torch.get_default_dtype()
         runner = runners.get(key)
         if runner is None:
-            if len(runners) >= _REMEMBERED_CALLS:
-                runners.clear()
-            runner = runners[key] = _runner(operator, tensors, args, kwargs)
+            runner = _remember(runners, key, _runner(operator, tensors, args, kwargs))
         return runner(tensors, args, kwargs)
 
     return handle
@@ -198,7 +205,16 @@ def _shortcut(name: str, operator: Operator) -> Callable[[DistTensor, Any], Any]
             or internals.is_observed()
         ):
             return usual(tensor, other)
-        return dispatch(DistTensor, operator, (), (tensor, other))
+        if kind is not DistTensor:
+            return dispatch(DistTensor, operator, (), (tensor, other))
+        key, pair = (
+            (name, tensor.piece.spec, other.piece.spec, torch.get_default_dtype()),
+            [tensor, other],
+        )
+        runner = _pairs.get(key)
+        if runner is None:
+            runner = _remember(_pairs, key, _runner(operator, pair, pair, {}))
+        return runner(pair, pair, {})
 
     return method
 
