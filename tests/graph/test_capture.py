@@ -373,3 +373,19 @@ def test_names_in_a_model_stay_text_in_the_program():
     module.add_module("a\nraise SystemExit #", mlp())
     module.add_module("lambda", nn.Tanh())
     Twins(module, F.mse_loss, capture="required").train(pairs())
+
+
+@on_ranks(3)
+def test_a_program_is_dropped_when_an_eager_plan_moves_the_parameters():
+    module, ((x, y),) = (
+        Around(lambda self, h: branches(self, h) if self.training else h),
+        pairs([7]),
+    )
+    twins = Twins(module, F.mse_loss, sharding=1)
+    with warnings.catch_warnings(action="ignore", category=mw.EagerWarning):
+        for _ in range(2):
+            assert_close(twins.model.eval()(x, y), F.mse_loss(twins.reference.eval()(x), y))
+            twins.reference.train()
+            twins.model.train()
+            twins.train(pairs())
+    assert twins.model.step_counts == {"captured": 2, "eager": 6}

@@ -560,3 +560,10 @@ def test_a_write_that_would_be_lost_is_an_error():
     module[0].weight.data[2].zero_()
     with pytest.raises(mw.ModelError, match=r"view of 0\.weight"):
         model(rows(0)).sum().backward()
+
+
+@on_ranks(2)
+def test_a_closure_inside_join_is_refused():
+    model, optimizer = wrap(mlp(), 3)
+    with pytest.raises(mw.ModelError, match="closure"), model.join():
+        optimizer.step(lambda: None)

@@ -70,7 +70,7 @@ class Problem(NamedTuple):
 
 
 # One of each orientation that a linear layer and its backward use.
-TYPICAL = [
+_TYPICAL = [
     Problem(256, 768, 768, *turns) for turns in ((False, True), (False, False), (True, False))
 ]
 
@@ -139,6 +139,12 @@ def measure(problem: Problem) -> dict[str, float]:
 def _fastest(problem: Problem) -> str:
     seconds = measure(problem)
     return min(seconds, key=lambda name: seconds[name] / _MARGIN ** list(seconds).index(name))
+
+
+def tune_typical() -> None:
+    """For eager code, whose shapes are not known ahead. All ranks call it."""
+    if job.device().type == "cpu":
+        tune(_TYPICAL)
 
 
 def tune(problems: Iterable[Problem]) -> None:

@@ -54,8 +54,8 @@ class EagerModel(torch.nn.Module):
         self.process_mesh, self._team = mesh, team_of(mesh)
         self.ledger: Ledger = collections.Counter()  # of the last step
         Replicas(mesh.ranks).adopt(named_tensors(module, None))
-        if job.device().type == "cpu" and mesh.size() == job.world_size():
-            products.tune(products.TYPICAL)
+        if mesh.size() == job.world_size():
+            products.tune_typical()
         self._buffers_of_ranks = Buffers(module, mesh)
         self._forwards = self._steps = self._passes = 0
         self._rates: dict[str, Any] = {}

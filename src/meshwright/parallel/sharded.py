@@ -73,9 +73,8 @@ def sharded_data_parallel(
     mesh, unit_bytes = mesh_or_all(mesh), megabytes("fuse_broadcast_MB", fuse_broadcast_MB)
     if mesh.ndim > 2 or mesh.size() < job.world_size():
         raise LayoutError(f"{mesh!r} cannot hold shards.\nUse one or two axes, with all ranks.")
-    return ShardedModel(
-        module, optimizer, stage, unit_bytes, _PRECISIONS[precision], mesh
-    ), optimizer
+    model = ShardedModel(module, optimizer, stage, unit_bytes, _PRECISIONS[precision], mesh)
+    return model, optimizer
 
 
 class ShardedModel(EagerModel):
@@ -195,6 +194,11 @@ class ShardedModel(EagerModel):
     def _step(self, usual: Callable[..., Any], closure: Any = None, **kwargs: Any) -> Any:
         self._check_optimizer(self._known)
         if closure is not None:
+            if self._team.is_joining:
+                raise ModelError(
+                    "A rank that is done cannot follow an optimizer through a closure.\n"
+                    "Inside join(), call backward yourself, and then step()."
+                )
             kwargs["closure"] = functools.partial(self._run_closure, closure)
         self._is_stepping = True
         try:
@@ -275,13 +279,8 @@ class ShardedModel(EagerModel):
             stored, gradient = layout_of(entry.parameter, mesh), entry.parameter.grad
             local = entry.leaf.new_empty(0) if gradient is None else local_of(gradient)
             if source is None:
-                changes.append(
-                    (
-                        local,
-                        layout_of(entry.leaf if gradient is None else gradient, mesh),
-                        stored.replicated(),
-                    )
-                )
+                held = stored if gradient is None else layout_of(gradient, mesh)
+                changes.append((local, held, stored.replicated()))
             else:
                 changes.append((local, Layout(ProcessMesh([source]), stored.shape), stored))
         moved = Batched()(changes, labels([entries[index].name for index in indices], "join"))

@@ -39,8 +39,7 @@ class Cluster:
         All ranks call it, and all get rank 0's result.
         """
         own = job.current()
-        if own.device.type == "cpu":
-            products.tune(products.TYPICAL)
+        products.tune_typical()
         name = f"cluster-{own.size}-{own.transport.name}-{own.device.type}"
         stored = own.transport.broadcast(cache.read(name), "calibrate")
         if stored.keys() != {field.name for field in dataclasses.fields(cls)}:

@@ -47,6 +47,7 @@ class Engine:
         self._programs: collections.deque[tuple[_History, Program]] = collections.deque()
         self._settling: set[str] = set()
         self._has_warned = False
+        self._placement = planning.placement
 
     def run(self, task: Task, batch: Batch, parameters: Sequence[Tensor], settings: Any) -> Outcome:
         program = self.prepare(task, batch, parameters, settings)
@@ -76,9 +77,8 @@ class Engine:
     ) -> Program | None:
         """The program for this step, or None if it is to run eagerly. All ranks decide alike."""
         if self.planning.forget_if_disturbed():
-            self._histories.clear()
             self.refusals.clear()
-            self.latest.clear()
+        self._forget_moved_programs()
         signature = (task.mode, task.with_outputs, _autocast(), *batch.signature)
         history = self._history(signature, task.mode)
         found = next((at for at, p in enumerate(history.programs) if p.captured.holds()), None)
@@ -100,6 +100,15 @@ class Engine:
         ):
             return None
         return self._capture(task, batch, history)
+
+    def _forget_moved_programs(self) -> None:
+        """A program holds for the layouts in which the parameters were when it was made."""
+        if self._placement is not self.planning.placement:
+            self._placement = self.planning.placement
+            for history in self._histories.values():
+                history.programs = []
+            self._programs.clear()
+            self.latest.clear()
 
     def _history(self, signature: Hashable, mode: str) -> _History:
         if signature not in self._histories:
@@ -141,11 +150,9 @@ class Engine:
         self._replicas.adopt(
             {f"{value.name} (input {at})": tensor for at, (value, tensor) in state}
         )
-        if self.planning.would_move(task.mode, captured.graph):
-            for other in self._histories.values():
-                other.programs.clear()
-            self.latest.clear()
-        program = self.latest[task.mode] = self.planning.compile(captured, task.mode)
+        program = self.planning.compile(captured, task.mode)
+        self._forget_moved_programs()
+        self.latest[task.mode] = program
         # State that changes all the time would otherwise be captured again at every step.
         wasted = bool(history.programs) and history.programs[0].steps < _STEPS_BEFORE_CAPTURE
         history.misses, history.patience = 0, max(2 * history.patience, 2) if wasted else 0

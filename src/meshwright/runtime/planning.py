@@ -12,6 +12,7 @@ from meshwright.comm import job
 from meshwright.graph.capture import Captured
 from meshwright.graph.graph import Graph, Value
 from meshwright.graph.task import Batch, Task
+from meshwright.kernels import products
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import ProcessMesh
 from meshwright.parallel.state import Residences
@@ -60,7 +61,7 @@ class Planning:
         self.placement, self._made_for = Residences([], use_windows=False), None
         return True
 
-    def would_move(self, mode: str, graph: Graph | None = None) -> bool:
+    def _would_move(self, mode: str, graph: Graph | None = None) -> bool:
         elsewhere = graph and any(at.mesh != self.candidate.mesh for at in graph.annotations)
         return (
             bool(elsewhere)
@@ -70,7 +71,7 @@ class Planning:
 
     def compile(self, captured: Captured, mode: str) -> Program:
         graph, own = captured.graph, job.current()
-        moves = self.would_move(mode, graph)
+        moves = self._would_move(mode, graph)
         layouts = graph.annotations
         options = [annotated(self.strategy, layouts)] if layouts else self._candidates
         options = options if moves else [self.candidate]
@@ -96,7 +97,7 @@ class Planning:
 
     def plan_eagerly(self, reason: str, mode: str | None) -> None:
         """Split the batch over all ranks. With no mode, it stands only until the next capture."""
-        if not self.would_move(mode or ""):
+        if not self._would_move(mode or ""):
             return
         ranks, sharding = job.world_size(), self.strategy.sharding or 0
         layouts = user_layouts(self._parameters())
@@ -114,7 +115,7 @@ class Planning:
         dp = mesh.size(axis for axis in range(mesh.ndim) if splits_batch[axis])
         self.plan = Plan(dp=dp, tp=mesh.size() // dp, sharding=sharding, eager_reason=reason)
         self._made_for = mode
-        self._costs  # noqa: B018  (calibrating also chooses the kernels)
+        products.tune_typical()
 
     def eager_step(self, task: Task, batch: Batch, parameters: Sequence[Tensor]) -> Outcome:
         return self._eager(task, batch, parameters)
