@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint benchmark operators
+.PHONY: demo test test-long test-gpu lint benchmark operators
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -20,6 +20,12 @@ lint: $(INSTALLED)
 
 test: lint
 	$(BIN)/pytest
+
+test-long: $(INSTALLED)
+	$(BIN)/pytest -m long
+
+test-gpu: $(INSTALLED)
+	$(BIN)/pytest -m gpu
 
 benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/step.py

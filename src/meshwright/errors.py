@@ -45,6 +45,10 @@ class OperatorError(MeshwrightError, NotImplementedError):
     """An operation has no meaning on a distributed tensor."""
 
 
+class CheckpointError(MeshwrightError, ValueError, RuntimeError):
+    """A checkpoint or a file of weights is damaged, or does not fit what it is loaded into."""
+
+
 class CommunicationError(MeshwrightError, RuntimeError):
     """Ranks made different collective calls, or one of them is gone."""
 
