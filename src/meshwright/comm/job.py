@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import platform
 import threading
 import time
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ class Job:
     size: int
     device: torch.device
     transport: Transport
+    hosts: tuple[int, ...]  # for each rank, the number of its host, counted from rank 0's
 
 
 _job: Job | None = None
@@ -63,7 +65,10 @@ def init(timeout: float | timedelta | None = None) -> None:
         dist.init_process_group(backend, timeout=limit)
         atexit.register(_leave)
     own, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    _job = Job(own, size, own_device, _connect(own, size, own_device, limit))
+    transport = _connect(own, size, own_device, limit)
+    names = transport.gather_objects(host_identity() or platform.node(), "init")
+    hosts = tuple(map(list(dict.fromkeys(names)).index, names))
+    _job = Job(own, size, own_device, transport, hosts)
 
 
 def _take_cores(local_rank: int) -> None:
