@@ -1,7 +1,5 @@
 """The search on a described machine, so that no test depends on a timing."""
 
-import dataclasses
-
 import pytest
 import torch
 from torch import nn
@@ -12,15 +10,15 @@ from meshwright.graph.task import Batch, Task
 from meshwright.planner.costs import Costs
 from meshwright.planner.search import candidates, search
 from tests.support import models
+from tests.support.clusters import host
 from tests.support.training import mlp, pairs
 
 CPU = torch.device("cpu")
-HOST = mw.Cluster(2, 2e11, 3e10, 2e-6, link_latency=2e-5, link_bandwidth=5e9, shares_memory=True)
 
 
-def plan(module, batch, loss=None, ranks=2, cluster=HOST, **pins):
+def plan(module, batch, loss=None, ranks=2, cluster=None, **pins):
     graph = capture(Task(module, loss, "train"), Batch.of(batch, None, CPU), CPU).graph
-    costs = Costs(dataclasses.replace(cluster, ranks=ranks))
+    costs = Costs(cluster or host(ranks))
     return search(graph, costs, candidates(mw.Strategy(**pins), ranks), {}, 2).plan
 
 
@@ -53,7 +51,7 @@ def test_the_optimizer_is_sharded_when_that_pays():
 
 
 def test_many_ranks_on_slow_links_get_a_mesh_of_two_axes():
-    slow = dataclasses.replace(HOST, link_bandwidth=1e9, shares_memory=False)
+    slow = host(16, bandwidth=1e9, shares_memory=False)
     found = plan_mlp(1024, 1024, ranks=16, cluster=slow)
     assert found.dp > 1
     assert found.tp > 1

@@ -1,94 +1,108 @@
-"""The few numbers that describe the machine, and how they are measured."""
+"""Devices in nodes, with a fast link within a node and a slow one between nodes."""
 
 from __future__ import annotations
 
 import dataclasses
-import math
-import time
-from collections import Counter
-from collections.abc import Callable
+import difflib
+import numbers
 from dataclasses import dataclass
-
-import torch
+from typing import Any
 
 from meshwright import cache
 from meshwright.comm import job
-from meshwright.comm.ledger import recording
-from meshwright.comm.transfer import transfer
+from meshwright.errors import StrategyError
 from meshwright.kernels import products
-from meshwright.layout.layout import Layout, split_along
-from meshwright.layout.mesh import ProcessMesh
+from meshwright.planner import calibration
+from meshwright.planner.hardware import PRESETS, Device, Link
+
+MOST_DEVICES = 1 << 17
 
 
 @dataclass(frozen=True)
 class Cluster:
-    """Rates are those of one rank while all ranks work. Units are seconds and bytes."""
+    """Rank `r` is on node `r // per_node`. `within` joins the ranks of a node, `between` the nodes.
+
+    With `shares_memory`, ranks read each other's shards where they lie.
+
+    >>> cluster = Cluster.preset("h100-80gb", nodes=4)
+    >>> print(cluster)
+    32 x h100-80gb, 8 a node
+    """
 
     ranks: int
-    flops: float  # of a matrix product
-    memory_bandwidth: float  # read plus written, by an elementwise operator
-    call_seconds: float  # of an operator on tiny tensors
-    link_latency: float  # of one collective
-    link_bandwidth: float  # received
+    per_node: int
+    device: Device
+    within: Link
+    between: Link
     shares_memory: bool = False
 
+    def __post_init__(self) -> None:
+        _require_count("ranks", self.ranks)
+        _require_count("per_node", self.per_node)
+
+    @property
+    def nodes(self) -> int:
+        return -(-self.ranks // self.per_node)
+
+    @property
+    def memory_bytes(self) -> int:
+        """Of one device. A rank on the CPU has its share of the host's memory."""
+        return self.device.memory_bytes
+
+    def __str__(self) -> str:
+        nodes = f", {self.per_node} a node" if self.nodes > 1 else ""
+        return f"{self.ranks} x {self.device.name}{nodes}"
+
     @classmethod
-    def measure(cls) -> Cluster:
+    def preset(cls, name: str, nodes: int = 1, per_node: int = 8) -> Cluster:
+        """Servers of a common device, such as `"a100-80gb"` or `"h100-80gb"`."""
+        key = str(name).strip().lower()
+        if key not in PRESETS:
+            close = difflib.get_close_matches(key, PRESETS, 1, cutoff=0.4)
+            hint = f"Did you mean {close[0]!r}? " if close else ""
+            raise StrategyError(
+                f"There is no preset {name!r}.\n{hint}The presets are {', '.join(PRESETS)}."
+            )
+        _require_count("nodes", nodes)
+        _require_count("per_node", per_node)
+        return cls(int(nodes * per_node), int(per_node), *PRESETS[key])
+
+    @classmethod
+    def measure(cls, *, again: bool = False) -> Cluster:
         """This job's own numbers: measured once, in a few seconds, and then read from disk.
 
         All ranks call it, and all get rank 0's result.
         """
         own = job.current()
         products.tune_typical()
-        name = f"cluster-{own.size}-{own.transport.name}-{own.device.type}"
-        stored = own.transport.broadcast(cache.read(name), "calibrate")
-        if stored.keys() != {field.name for field in dataclasses.fields(cls)}:
-            with (
-                recording(Counter()),
-                torch.no_grad(),
-                torch.autocast(own.device.type, enabled=False),
-            ):
-                stored = own.transport.broadcast(dataclasses.asdict(_measure(own)), "calibrate")
+        per_node = calibration.ranks_per_node(own)
+        name = f"cluster-{own.size}-{per_node}-{own.transport.name}-{own.device.type}"
+        stored = None if again else cls._from_fields(cache.read(name))
+        cluster: Cluster | None = own.transport.broadcast(stored, "calibrate")
+        if cluster is None:
+            parts = calibration.measure(own, per_node)
+            measured = cls(own.size, per_node, *parts, own.transport.shares_memory)
+            cluster = own.transport.broadcast(measured, "calibrate")
             if own.rank == 0:
-                cache.write(name, stored)
-        return cls(**stored)
+                cache.write(name, dataclasses.asdict(measured))
+        assert cluster is not None
+        return cluster
+
+    @classmethod
+    def _from_fields(cls, fields: dict[str, Any]) -> Cluster | None:
+        try:
+            parts: dict[str, Any] = {name: Link(**fields[name]) for name in ("within", "between")}
+            parts["device"] = Device(**fields["device"])
+            return cls(**fields | parts)
+        except (KeyError, TypeError, ValueError):
+            return None
 
 
-def _measure(own: job.Job) -> Cluster:
-    def seconds(work: Callable[[], object], calls: int = 1) -> float:
-        best = math.inf
-        for _ in range(4):
-            own.transport.barrier("calibrate")
-            start = time.perf_counter()
-            for _ in range(calls):
-                work()
-            if own.device.type == "cuda":
-                torch.cuda.synchronize()
-            best = min(best, (time.perf_counter() - start) / calls)
-        return best
-
-    def ones(*shape: int) -> torch.Tensor:
-        return torch.ones(shape, dtype=torch.float32, device=own.device)
-
-    on_cpu = own.device.type == "cpu"
-    side = 768 if on_cpu else 4096
-    square, tiny, large = ones(side, side), ones(8), ones(1 << 24)
-    multiply = products.product if on_cpu else torch.mm
-    mesh = ProcessMesh(list(range(own.size)))
-
-    def reduce_scatter(elements: int, calls: int) -> float:
-        shape = (elements * own.size,)
-        run = transfer(Layout(mesh, shape, ["sum"]), split_along(mesh, shape, 0), torch.float32)
-        data = ones(*shape)
-        return seconds(lambda: run(data), calls)
-
-    elements = (1 << 22) // own.size
-    return Cluster(
-        ranks=own.size,
-        flops=2 * side**3 / seconds(lambda: multiply(square, square), 2),
-        memory_bandwidth=2 * large.nbytes / seconds(lambda: large.mul_(1.0)),
-        call_seconds=seconds(lambda: torch.ops.aten.add.Tensor(tiny, tiny), 200),
-        link_latency=reduce_scatter(8, 10),
-        link_bandwidth=4 * elements * max(own.size - 1, 1) / reduce_scatter(elements, 1),
-        shares_memory=own.transport.shares_memory,
-    )
+def _require_count(name: str, count: Any) -> None:
+    if isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 1:
+        raise StrategyError(f"{name} is {count!r}.\nUse a whole number, 1 or more.")
+    if int(count) > MOST_DEVICES:
+        raise StrategyError(
+            f"{name} is {count:,}, and the planner takes at most {MOST_DEVICES:,} devices.\n"
+            "Plan for a part of the cluster."
+        )

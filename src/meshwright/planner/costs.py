@@ -1,8 +1,9 @@
-"""Seconds for an operator, a route and an update, on the busiest rank."""
+"""Seconds for an operator, a route and an update, on the busiest rank, from first principles."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,7 +14,8 @@ from numpy.typing import NDArray
 from meshwright.graph.graph import Graph, Value
 from meshwright.layout.boxes import window_offset
 from meshwright.layout.layout import Layout
-from meshwright.layout.route import route
+from meshwright.layout.mesh import ProcessMesh
+from meshwright.layout.route import Step, route
 from meshwright.planner.cluster import Cluster
 from meshwright.rules.choice import Sharded
 from meshwright.rules.elementwise import ignores_first_input
@@ -23,6 +25,7 @@ _LOOKUPS = {"embedding", "index", "index_select", "gather", "nll_loss_forward"}
 _UPDATE_PASSES = 7  # Adam reads four tensors and writes three
 _CALLS_PER_STEP = 4  # the copies that a step of a route makes
 _CALLS_PER_SHARD = 12  # handling a distributed parameter in the optimizer
+_TILE = 128 * 128  # the results that one unit of a device computes at a time
 
 
 class Residence(NamedTuple):
@@ -51,19 +54,24 @@ def _fits_window(stored: Layout, read: Layout) -> bool:
 
 class Costs:
     def __init__(self, cluster: Cluster) -> None:
-        self.cluster = cluster
+        self.cluster, self._device = cluster, cluster.device
+        self._memory_rate = cluster.device.memory_bandwidth * cluster.device.memory_efficiency
         self.route = functools.cache(self._route)
         self.table = functools.cache(self._table)
+        self.spread = functools.cache(self._spread)
 
     def operator(self, sharded: Sharded) -> float:
-        call, cluster = sharded.rule.call, self.cluster
+        """Its part in the time of a step. Where the host runs ahead, the slower of both counts."""
+        host, device = self._device.call_seconds, self.kernel(sharded)
+        return max(host, device) if self._device.asynchronous else host + device
+
+    def kernel(self, sharded: Sharded) -> float:
+        """The device's time alone: moving the operator's bytes, and its arithmetic."""
+        call, device = sharded.rule.call, self._device
         if is_view(call.operator) or call.name == "empty":
-            return cluster.call_seconds
-        written = sum(
-            layout.largest * operand.dtype.itemsize
-            for operand, layout in zip(call.outputs, sharded.outputs, strict=True)
-            if operand and layout
-        )
+            return 0.0
+        results = [(at, o) for o, at in zip(call.outputs, sharded.outputs, strict=True) if o and at]
+        written = sum(layout.largest * operand.dtype.itemsize for layout, operand in results)
         read = [
             i.largest * o.dtype.itemsize for o, i in zip(call.inputs, sharded.inputs, strict=True)
         ]
@@ -71,25 +79,61 @@ class Costs:
             read[0] = min(read[0], written)
         elif read and ignores_first_input(call):
             read[0] = 0
-        share = sharded.work.largest / max(math.prod(sharded.work.shape), 1)
-        return (
-            cluster.call_seconds
-            + (sum(read) + written) / cluster.memory_bandwidth
-            + sharded.rule.flops * share / cluster.flops
-        )
+        seconds = device.kernel_seconds + (sum(read) + written) / self._memory_rate
+        if sharded.rule.flops:
+            share = sharded.work.largest / max(math.prod(sharded.work.shape), 1)
+            rate = device.peak_flops(call.inputs[0].dtype.itemsize) * device.product_efficiency
+            # The last wave of tiles leaves half of the other units idle, on average.
+            tiles = max(results[0][0].largest / _TILE, 1)
+            seconds += sharded.rule.flops * share / rate * (1 + (device.units - 1) / 2 / tiles)
+        return seconds
+
+    def _spread(self, mesh: ProcessMesh, axes: tuple[int, ...]) -> int:
+        """Over how many nodes the most scattered group of ranks along `axes` lies."""
+        nodes = np.array(mesh.ranks).reshape(mesh.shape) // self.cluster.per_node
+        groups = np.moveaxis(nodes, axes, range(len(axes))).reshape(mesh.size(axes), -1)
+        return 1 + int(np.count_nonzero(np.diff(np.sort(groups, 0), axis=0), 0).max())
+
+    def send(self, size_bytes: float, from_rank: int, to_rank: int) -> float:
+        """One message, while the other ranks send theirs."""
+        cluster = self.cluster
+        if from_rank == to_rank:
+            return 0.0
+        same_node = from_rank // cluster.per_node == to_rank // cluster.per_node
+        link = cluster.within if same_node else cluster.between
+        return link.latency + link.seconds(size_bytes)
+
+    def collective(self, step: Step, itemsize: int, fused: bool = False) -> float:
+        """The links' time alone. `fused` traffic shares its messages, so it pays no latency."""
+        size, mesh = step.received * itemsize, step.source.mesh
+        within, between = self.cluster.within, self.cluster.between
+        if step.kind == "send":
+            pairs = zip(itertools.cycle(mesh.ranks), step.target.mesh.ranks)
+            return max(self.send(size, *pair) for pair in pairs)
+        ranks = mesh.size(step.axes)
+        if ranks == 1:
+            return 0.0
+        nodes = self.spread(mesh, step.axes)
+        local = ranks / nodes
+        if step.kind == "all_to_all":
+            remote = size * (ranks - local) / (ranks - 1)
+        else:
+            # Each byte enters a node once, through any of its ranks, and is passed on inside.
+            remote = size * (nodes - 1) / (ranks - 1)
+        hops = within.latency * math.log2(local) + between.latency * math.log2(nodes)
+        latency = 0 if fused else hops * (2 if step.kind == "all_reduce" else 1)
+        return latency + max(within.seconds(size - remote), between.seconds(remote))
 
     def _route(self, source: Layout, target: Layout, itemsize: int, fused: bool = False) -> float:
-        """`fused` traffic shares its messages with other tensors, so it pays no latency."""
-        cluster, seconds = self.cluster, 0.0
+        seconds = 0.0
         for step in route(source, target):
             kept = min(step.source.largest, step.target.largest)
             copied = 2 * kept if step.reduction is None else 0
             filled = step.target.largest if step.kind == "local" and step.target.partial else 0
-            seconds += _CALLS_PER_STEP * cluster.call_seconds
-            seconds += (copied + filled) * itemsize / cluster.memory_bandwidth
-            if step.kind != "local":
-                seconds += step.received * itemsize / cluster.link_bandwidth
-                seconds += 0 if fused else cluster.link_latency
+            host = _CALLS_PER_STEP * self._device.call_seconds
+            device = (copied + filled) * itemsize / self._memory_rate
+            device += self.collective(step, itemsize, fused)
+            seconds += max(host, device) if self._device.asynchronous else host + device
         return seconds
 
     def _table(
@@ -102,7 +146,7 @@ class Costs:
 
     def residence(self, residence: Residence, value: Value, graph: Graph) -> float:
         """Gathering an input for the step, and updating it afterwards."""
-        stored, cluster, itemsize = residence.stored, self.cluster, value.dtype.itemsize
+        stored, itemsize = residence.stored, value.dtype.itemsize
         is_state = value in graph.state
         seconds = (
             0.0
@@ -110,7 +154,7 @@ class Costs:
             else self.route(*residence, itemsize, True)
         )
         if is_state and not stored.is_replicated:
-            seconds += _CALLS_PER_SHARD * cluster.call_seconds
+            seconds += _CALLS_PER_SHARD * self._device.call_seconds
         if value in graph.gradients:
-            seconds += _UPDATE_PASSES * stored.largest * itemsize / cluster.memory_bandwidth
+            seconds += _UPDATE_PASSES * stored.largest * itemsize / self._memory_rate
         return seconds
