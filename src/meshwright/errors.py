@@ -49,12 +49,32 @@ class CheckpointError(MeshwrightError, ValueError, RuntimeError):
     """A checkpoint or a file of weights is damaged, or does not fit what it is loaded into."""
 
 
+class StorageError(CheckpointError, OSError):
+    """A checkpoint or a file of weights cannot be written or read."""
+
+
+class MissingFileError(StorageError, FileNotFoundError):
+    """There is no checkpoint or file of weights at that path."""
+
+
+class ClusterError(MeshwrightError, ValueError):
+    """A cluster, or the file that describes it, has a wrong key, unit or value."""
+
+
+class PlanError(StrategyError):
+    """A plan's file is damaged, or the plan was made for another graph or cluster."""
+
+
 class CommunicationError(MeshwrightError, RuntimeError):
     """Ranks made different collective calls, or one of them is gone."""
 
 
 class RankError(MeshwrightError, RuntimeError):
     """Another rank failed. The message holds its error."""
+
+
+class CheckpointWarning(UserWarning):
+    """Some of what was saved is not used, or some of the model is not in the file."""
 
 
 class EagerWarning(UserWarning):
