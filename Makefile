@@ -22,6 +22,7 @@ test: lint
 	$(BIN)/pytest
 
 test-long: $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[launchers]"
 	$(BIN)/pytest -m long
 
 test-gpu: $(INSTALLED)

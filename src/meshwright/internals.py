@@ -263,3 +263,9 @@ def onednn_linear(
         rows, weight, bias, "none", [], ""
     )
     return result
+
+
+def collective_counts() -> dict[str, int]:
+    """How many collectives this rank has begun in each of `torch.distributed`'s groups, by name."""
+    groups = torch.distributed.distributed_c10d._world.pg_names
+    return {name: group._get_sequence_number_for_group() for group, name in list(groups.items())}

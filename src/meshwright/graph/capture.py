@@ -21,9 +21,9 @@ from meshwright.graph.function_modes import Tracing
 from meshwright.graph.graph import Graph
 from meshwright.graph.python_state import Snapshot
 from meshwright.graph.recorder import TRACING_SEED, Recorder
-from meshwright.graph.source_lines import blame, blame_function, blame_name
 from meshwright.graph.task import Batch, Task
 from meshwright.randomness import RandomState
+from meshwright.source_lines import blame, blame_function, blame_name
 from meshwright.structure import flatten, is_aliased
 from meshwright.tensor.dist_tensor import user_hooks, whole, within_step
 

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from meshwright.graph.source_lines import instructions, is_installed
+from meshwright.source_lines import instructions, is_installed
 
 _DEPTH = 6  # objects further than this from a module or a function are not watched
 _FOLLOWED = 2000  # how many entries of a container are looked into

@@ -19,13 +19,13 @@ from meshwright import internals, randomness
 from meshwright.errors import CaptureError
 from meshwright.graph.builder import Builder
 from meshwright.graph.graph import Value
-from meshwright.graph.source_lines import blame
 from meshwright.internals import FakeTensor, Operator
 from meshwright.rules.call import Call, is_random, named_arguments
 from meshwright.rules.decompositions import decompose, may_decompose
 from meshwright.rules.elementwise import ignores_first_input
 from meshwright.rules.mutation import is_view, pure_variant, run_pure, write_back, written
 from meshwright.rules.rule import aten
+from meshwright.source_lines import blame
 from meshwright.structure import find_arguments, map_arguments
 from meshwright.tensor.operation import fake_like
 

@@ -12,7 +12,7 @@ from types import CodeType
 
 import torch
 
-_FRAMEWORKS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), "<frozen")
+_FRAMEWORKS = (str(Path(torch.__file__).parent), str(Path(__file__).parent), "<frozen")
 _STANDARD = sysconfig.get_path("stdlib")
 
 
