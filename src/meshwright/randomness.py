@@ -26,6 +26,18 @@ class RandomState(NamedTuple):
         numpy = (name, np.asarray(keys).tobytes(), *rest)
         return cls(torch.get_rng_state().numpy().tobytes(), random.getstate(), numpy)
 
+    def plain(self) -> dict[str, Any]:
+        """As a checkpoint holds it."""
+        version, words, gauss = self.python
+        python = [version, np.array(words, dtype="<u4").tobytes(), gauss]
+        return {"pytorch": self.pytorch, "python": python, "numpy": list(self.numpy)}
+
+    @classmethod
+    def from_plain(cls, saved: dict[str, Any]) -> RandomState:
+        version, words, gauss = saved["python"]
+        python = version, tuple(np.frombuffer(words, dtype="<u4").tolist()), gauss
+        return cls(saved["pytorch"], python, tuple(saved["numpy"]))
+
     def digests(self) -> list[int]:
         return [xxhash.xxh3_64_intdigest(pickle.dumps(stream)) for stream in self]
 

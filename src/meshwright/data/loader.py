@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader, default_collate
 
 from meshwright.comm import job
 from meshwright.comm.agreement import following_rank_zero
 from meshwright.data import checks
-from meshwright.data.shares import join_shares, reader_of_shares
+from meshwright.data.position import (
+    Course,
+    IndexedCourse,
+    Resumable,
+    Unpacking,
+    has_plain_batches,
+    is_indexed,
+)
+from meshwright.data.shares import join_shares
 from meshwright.errors import LoaderError
 from meshwright.graph.python_state import Snapshot
 from meshwright.layout.layout import split_along
@@ -22,20 +31,18 @@ from meshwright.randomness import RandomState
 from meshwright.structure import replace
 from meshwright.tensor.dist_tensor import DistTensor, from_piece, local_in
 
-# Gives the next batch in a list, or an empty list at the end.
-Read = Callable[[], list[Any]]
-
 
 class _Begun(NamedTuple):
     """A stream whose first batch has been read, and the state around that moment."""
 
-    batches: Iterator[Any]
+    first: Any
+    rest: Iterator[Any]
     source: Snapshot
     before: RandomState
     after: RandomState
 
 
-class DistLoader:
+class DistLoader(Resumable):
     """The global batches of a loader, in rank 0's order. All ranks iterate it together.
 
     With a `DataLoader`'s default collate function each rank reads its own samples alone, and the
@@ -61,7 +68,16 @@ class DistLoader:
             with job.current().transport.together():
                 checks.check_loader(loader)
                 job.current().transport.barrier("make a loader")
-        self._shares = _shares_of(loader)
+        self._in_shares = _reads_in_shares(loader)
+        self._course = self._course_of(loader)
+
+    def _course_of(self, loader: Any) -> Course:
+        own = job.current()
+        if self._in_shares:
+            return IndexedCourse(loader, own.rank, own.size, told=True)
+        if has_plain_batches(loader) and own.rank == 0:
+            return IndexedCourse(loader, 0, 1)
+        return Course(loader, draws=own.rank == 0)
 
     def __len__(self) -> int:
         return len(self.loader)  # type: ignore[arg-type]
@@ -69,36 +85,38 @@ class DistLoader:
     def __bool__(self) -> bool:
         return True
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name == "loader":
-            raise AttributeError(name)
-        return getattr(self.loader, name)
-
     def peek(self) -> Any:
-        """The first batch. It is not lost, and no random state is consumed."""
-        before, loader = RandomState.read(), self.loader
+        """The next batch. It is not lost, and no random state is consumed."""
+        if self._begun is not None:
+            return self._begun.first
+        before, loader, course = RandomState.read(), self.loader, self._course
         order = checks.order_state(loader) if is_indexed(loader) else None
         restarts = isinstance(loader, Sequence) or (order is not None and not order.iterators)
         if order is not None and restarts:
             # Workers that persist would keep the data set as it is now.
             loader = copy.copy(loader)
             vars(loader)["persistent_workers"] = False
-        batches = self._batches(loader, _shares_of(loader))
+        batches = self._batches(self._course_of(loader) if restarts else course)
         first = list(itertools.islice(batches, 1))
         if not first:
             raise LoaderError("The loader is empty.\nCheck the data set, and drop_last.")
         if not restarts:
-            rest = itertools.chain(first, batches)
-            self._begun = _Begun(rest, self._source(), before, RandomState.read())
+            self._begun = _Begun(first[0], batches, self._source(), before, RandomState.read())
+            self._count(-1)
         elif order is not None:
             order.restore()
         before.install()
         return first[0]
 
+    def _count(self, batches: int) -> None:
+        """A batch that was only looked at has not been taken."""
+        if self._course.draws and (epoch := self._course.epochs.current) is not None:
+            epoch.taken += batches
+
     def _source(self) -> Snapshot:
         return Snapshot(source=getattr(self.loader, "dataset", self.loader))
 
-    def __iter__(self) -> Iterator[Any]:
+    def _open(self) -> Iterator[Any]:
         begun, self._begun = self._begun, None
         if begun is not None:
             # A stream may have no way back to its start, so it goes on, unless it was set anew.
@@ -106,75 +124,61 @@ class DistLoader:
             if job.current().transport.broadcast(goes_on, "iterate"):
                 if RandomState.read() == begun.before:
                     begun.after.install()
-                return map(self._onto_mesh, begun.batches)
-        return map(self._onto_mesh, self._batches(self.loader, self._shares))
+                self._count(1)
+                return map(self._onto_mesh, itertools.chain([begun.first], begun.rest))
+        return map(self._onto_mesh, self._batches(self._course))
+
+    def resume(self, first: dict[str, Any], own: dict[str, Any]) -> Callable[[], None]:
+        undo = super().resume(first, own)
+        self._begun, self._must_compare = None, False
+        return undo
 
     def _onto_mesh(self, batch: Any) -> Any:
         def move(tensor: DistTensor) -> DistTensor:
             layout = split_along(self.mesh or tensor.process_mesh, tensor.shape, 0)
             return from_piece(local_in(tensor, layout), layout)
 
-        return batch if self._shares is None else replace(batch, DistTensor, move)
+        return replace(batch, DistTensor, move) if self._in_shares else batch
 
-    def _batches(self, loader: Iterable[Any], shares: Iterable[Any] | None) -> Iterator[Any]:
+    def _batches(self, course: Course) -> Iterator[Any]:
         own = job.current()
         if own.size == 1:
-            return iter(loader)
+            return course.read()
         source: Iterator[Any] | None = None
 
         def read() -> list[Any]:
             nonlocal source
             if source is None:
-                source = self._open(loader) if shares is None else iter(shares)
-            if shares is not None:
-                return [join_shares(own_share) for own_share in itertools.islice(source, 1)]
-            found = list(itertools.islice(source, 1 if own.rank == 0 else 0))
+                self._compare_start(course)
+                source = course.read()
+            found = list(itertools.islice(source, 1))
+            if self._in_shares:
+                return [join_shares(own_share) for own_share in found]
             return own.transport.broadcast(found, "next batch")
 
-        return _InStep(read)
+        return Unpacking(functools.partial(_in_step, read))
 
-    def _open(self, loader: Iterable[Any]) -> Iterator[Any]:
-        if not self._must_compare:
-            return iter(loader if job.rank() == 0 else ())
-        self._must_compare = False
-        # Under rank 0's random state, a stream of the global batches starts alike everywhere.
-        with following_rank_zero():
-            batches = iter(loader)
-            first = list(itertools.islice(batches, 1))
-        checks.require_alike(checks.content(first), "the loader's first batch")
-        return itertools.chain(first, batches)
+    def _compare_start(self, course: Course) -> None:
+        if self._must_compare:
+            self._must_compare, epochs = False, course.epochs
+            # Under rank 0's random state, a stream of the global batches starts alike everywhere.
+            with following_rank_zero():
+                first, epochs.goes_on = epochs.look(epochs.begin()), True
+            checks.require_alike(checks.content(first), "the loader's first batch")
 
 
-def is_indexed(loader: Any) -> bool:
-    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+def _reads_in_shares(loader: Any) -> bool:
+    is_default = has_plain_batches(loader) and loader.collate_fn is default_collate
+    return is_default and job.world_size() > 1
 
 
-def _shares_of(loader: Any) -> DataLoader[Any] | None:
-    if job.world_size() > 1 and is_indexed(loader) and loader.collate_fn is default_collate:
-        return None if loader.batch_sampler is None else reader_of_shares(loader)
-    return None
-
-
-class _InStep:
-    """An error in reading is raised on all ranks, and ranks that were seeded alike stay so.
-
-    It is no generator, because a `DataLoader` goes on after a sample that fails.
-    """
-
-    def __init__(self, read: Read) -> None:
-        self._read = read
-
-    def __iter__(self) -> _InStep:
-        return self
-
-    def __next__(self) -> Any:
-        own, before = job.current(), RandomState.read()
-        with own.transport.together():
-            found, after = self._read(), RandomState.read()
-            news = before.digests(), after if own.rank == 0 and after != before else None
-            leader, moved = own.transport.gather_objects(news, "read a batch")[0]
-        if own.rank and (moved or after != before):
-            (moved or before).where(map(operator.eq, leader, news[0]), after).install()
-        if not found:
-            raise StopIteration
-        return found[0]
+def _in_step(read: Callable[[], list[Any]]) -> list[Any]:
+    """An error in reading is raised on all ranks, and ranks that were seeded alike stay so."""
+    own, before = job.current(), RandomState.read()
+    with own.transport.together():
+        found, after = read(), RandomState.read()
+        news = before.digests(), after if own.rank == 0 and after != before else None
+        leader, moved = own.transport.gather_objects(news, "read a batch")[0]
+    if own.rank and (moved or after != before):
+        (moved or before).where(map(operator.eq, leader, news[0]), after).install()
+    return found

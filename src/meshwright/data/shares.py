@@ -1,4 +1,4 @@
-"""Reading a global batch in shares: rank 0 draws the indices, and each rank reads its own."""
+"""Reading a global batch in shares, each rank its own samples, and joining those."""
 
 from __future__ import annotations
 
@@ -6,47 +6,33 @@ import contextlib
 import copy
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from meshwright import randomness
 from meshwright.comm import job
 from meshwright.errors import LoaderError
-from meshwright.layout.layout import share, split_along
+from meshwright.layout.layout import split_along
+from meshwright.randomness import RandomState
 from meshwright.structure import Slot, fill, flatten
 from meshwright.tensor.dist_tensor import from_piece
 from meshwright.tensor.resharding import mesh_or_all
 
 
 class Order(NamedTuple):
+    number: int | None  # of the batch; None if the order only takes a worker's turn
     indices: Sequence[Any]
     seed: int | None
+    stream: Any = None  # a random state for the worker
 
 
-class _Orders:
-    """The batch sampler of rank 0, cut to this rank's share."""
-
-    def __init__(self, batch_sampler: Any) -> None:
-        self._batch_sampler = batch_sampler
-        self._counter = itertools.count()
-
-    def __iter__(self) -> Iterator[Order]:
-        own = job.current()
-        batches = iter(self._batch_sampler if own.rank == 0 else ())
-        while True:
-            drawn = next(batches, None)
-            indices = own.transport.broadcast(
-                None if drawn is None else list(drawn), "next indices"
-            )
-            if indices is None:
-                return
-            start, length = share(len(indices), own.size, own.rank)
-            # Ranks that were seeded alike would give their samples the same random augmentation.
-            seed = randomness.derive_seed(torch.initial_seed(), next(self._counter), own.rank)
-            yield Order(indices[start : start + length], seed if own.rank else None)
+class Delivery(NamedTuple):
+    number: int | None
+    batch: Any  # None for an empty share
+    streams: dict[int, Any]  # the worker's random state, if the batch drew on it
 
 
 def read_samples(dataset: Any, indices: Sequence[Any]) -> Any:
@@ -59,11 +45,18 @@ class _Shares(Dataset[Any]):
     def __init__(self, dataset: Any, collate: Any) -> None:
         vars(self).update(_dataset=dataset, _collate=collate)
 
-    def __getitem__(self, order: Order) -> Any:
+    def __getitem__(self, order: Order) -> Delivery:
+        if order.stream is not None:
+            RandomState.from_plain(order.stream).install()
         if not order.indices:
-            return None
+            return Delivery(order.number, None, {})
+        worker = get_worker_info()
+        before = worker and RandomState.read()
         with contextlib.nullcontext() if order.seed is None else randomness.preserved(order.seed):
-            return self._collate(read_samples(self._dataset, order.indices))
+            batch = self._collate(read_samples(self._dataset, order.indices))
+        if worker is None or (after := RandomState.read()) == before:
+            return Delivery(order.number, batch, {})
+        return Delivery(order.number, batch, {worker.id: after.plain()})
 
     def __getattr__(self, name: str) -> Any:
         # A `worker_init_fn` expects the user's data set behind `get_worker_info().dataset`.
@@ -79,19 +72,18 @@ def _unchanged(item: Any) -> Any:
     return item
 
 
-def reader_of_shares(loader: DataLoader[Any]) -> DataLoader[Any]:
-    return reader_of(loader, _Orders(loader.batch_sampler))
-
-
-def reader_of(loader: DataLoader[Any], orders: Iterable[Order]) -> DataLoader[Any]:
-    """A loader with the same settings that yields this rank's shares; None for an empty one."""
-    settings = "num_workers pin_memory timeout worker_init_fn multiprocessing_context generator"
+def reader_of(
+    loader: DataLoader[Any], orders: Iterable[Order], seeder: torch.Generator
+) -> DataLoader[Any]:
+    """A loader with the same settings that carries out orders. `seeder` seeds its workers."""
+    settings = "num_workers pin_memory timeout worker_init_fn multiprocessing_context"
     settings += " prefetch_factor persistent_workers"
     return DataLoader(
         _Shares(loader.dataset, loader.collate_fn),
         sampler=orders,
         batch_size=None,
         collate_fn=_unchanged,
+        generator=seeder,
         **{name: getattr(loader, name) for name in settings.split()},
     )
 
