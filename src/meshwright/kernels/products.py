@@ -160,7 +160,27 @@ def tune(problems: Iterable[Problem]) -> None:
             known.update(found)
         if own.rank == 0:
             cache.write("products", stored | {str(p[:]): name for p, name in known.items()})
-    if known:
-        _measured.update(known)
+    _record(known)
+
+
+def _record(winners: dict[Problem, str]) -> None:
+    if winners:
+        _measured.update(winners)
         _chosen.clear()
         choice.cache_clear()
+
+
+def _processor() -> str:
+    return f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+
+
+def choices() -> dict[str, Any]:
+    """The winners so far, for a checkpoint."""
+    winners = [[list(problem), name] for problem, name in _measured.items()]
+    return {"processor": _processor(), "winners": winners}
+
+
+def adopt(saved: dict[str, Any]) -> None:
+    """Take over a saved run's winners, which make its bits, unless they won on another machine."""
+    if job.current().transport.broadcast(saved["processor"] == _processor(), "kernels"):
+        _record({Problem(*sizes): name for sizes, name in saved["winners"] if name in KERNELS})
