@@ -1,5 +1,7 @@
 """Automatic parallel training of PyTorch models."""
 
+from meshwright.checkpoint.loading import load
+from meshwright.checkpoint.saving import save
 from meshwright.comm.job import device, init, rank, world_size
 from meshwright.comm.pool import spawn
 from meshwright.data.loader import DistLoader
@@ -86,10 +88,12 @@ __all__ = [
     "gather",
     "global_mean",
     "init",
+    "load",
     "local_map",
     "rank",
     "register_rule",
     "reshard",
+    "save",
     "shard_dataloader",
     "shard_layer",
     "shard_tensor",
