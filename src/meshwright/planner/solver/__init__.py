@@ -1,0 +1,6 @@
+"""Choosing one option per variable: least cost, with live usage under a limit at all times."""
+
+from meshwright.planner.solver.problem import Problem, Solution
+from meshwright.planner.solver.solve import solve
+
+__all__ = ["Problem", "Solution", "solve"]
