@@ -10,9 +10,11 @@ from typing import Annotated
 import typer
 from torch.distributed.elastic.multiprocessing.api import SignalException
 
+from meshwright.cli.calibrate import calibrate
 from meshwright.comm.launch import launch
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(calibrate)
 
 
 @app.callback()

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import numbers
+import os
 from dataclasses import dataclass
 from typing import Any
 
 from meshwright import cache
 from meshwright.comm import job
-from meshwright.errors import StrategyError
+from meshwright.errors import ClusterError
 from meshwright.kernels import products
-from meshwright.planner import calibration
-from meshwright.planner.hardware import PRESETS, Device, Link
-
-MOST_DEVICES = 1 << 17
+from meshwright.planner import calibration, cluster_file, cluster_paddle, documents
+from meshwright.planner.hardware import MOST_DEVICES, Device, Link, Preset, preset_named
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,7 @@ class Cluster:
     shares_memory: bool = False
 
     def __post_init__(self) -> None:
-        _require_count("ranks", self.ranks)
+        _require_count("the number of devices", self.ranks)
         _require_count("per_node", self.per_node)
 
     @property
@@ -56,16 +54,28 @@ class Cluster:
     @classmethod
     def preset(cls, name: str, nodes: int = 1, per_node: int = 8) -> Cluster:
         """Servers of a common device, such as `"a100-80gb"` or `"h100-80gb"`."""
-        key = str(name).strip().lower()
-        if key not in PRESETS:
-            close = difflib.get_close_matches(key, PRESETS, 1, cutoff=0.4)
-            hint = f"Did you mean {close[0]!r}? " if close else ""
-            raise StrategyError(
-                f"There is no preset {name!r}.\n{hint}The presets are {', '.join(PRESETS)}."
-            )
         _require_count("nodes", nodes)
         _require_count("per_node", per_node)
-        return cls(int(nodes * per_node), int(per_node), *PRESETS[key])
+        return cls(int(nodes * per_node), int(per_node), *preset_named(name))
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> Cluster:
+        """From our own file in JSON, TOML or YAML, or from PaddlePaddle's cluster JSON."""
+        document = documents.Document(path, ClusterError)
+        reader = cluster_paddle if "machines" in document.table else cluster_file
+        try:
+            return cls(*reader.read(document))
+        except ClusterError as error:
+            problem, _, advice = str(error).partition(".\n")
+            document.refuse(problem, advice)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write what `from_file` reads, in the format that the name's ending gives."""
+        documents.write(path, self.text(documents.suffix_of(path)))
+
+    def text(self, suffix: str = ".yaml") -> str:
+        parts = Preset(self.device, self.within, self.between)
+        return cluster_file.text(self.nodes, self.per_node, parts, self.shares_memory, suffix)
 
     @classmethod
     def measure(cls, *, again: bool = False) -> Cluster:
@@ -100,9 +110,9 @@ class Cluster:
 
 def _require_count(name: str, count: Any) -> None:
     if isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 1:
-        raise StrategyError(f"{name} is {count!r}.\nUse a whole number, 1 or more.")
+        raise ClusterError(f"{name} is {count!r}.\nUse a whole number, 1 or more.")
     if int(count) > MOST_DEVICES:
-        raise StrategyError(
+        raise ClusterError(
             f"{name} is {count:,}, and the planner takes at most {MOST_DEVICES:,} devices.\n"
             "Plan for a part of the cluster."
         )

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import difflib
 from dataclasses import dataclass
 from typing import NamedTuple
+
+from meshwright.errors import ClusterError
+
+MOST_DEVICES = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -90,3 +95,14 @@ PRESETS = dict(
         _sheet("rtx4090-24gb", 24, (82.6, 165), 1008, 128, 32, 12.5),
     ]
 )
+
+
+def preset_named(name: str) -> Preset:
+    key = str(name).strip().lower()
+    if key not in PRESETS:
+        close = difflib.get_close_matches(key[:40], PRESETS, 1, cutoff=0.4)
+        hint = f"Did you mean {close[0]!r}? " if close else ""
+        raise ClusterError(
+            f"There is no preset {name!r}.\n{hint}The presets are {', '.join(PRESETS)}."
+        )
+    return PRESETS[key]
