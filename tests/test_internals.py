@@ -8,6 +8,7 @@ import torch
 import torch.utils.checkpoint
 
 from meshwright import internals
+from tests.support import on_ranks
 
 aten = torch.ops.aten
 
@@ -156,3 +157,11 @@ def test_a_subclass_can_be_bypassed():
     assert tensor.neg() == "seen"
     with internals.without_subclass_functions():
         assert tensor.neg() == -1
+
+
+@on_ranks(2)
+def test_collectives_of_torch_distributed_are_counted_by_group():
+    name = torch.distributed.group.WORLD.group_name
+    before = internals.collective_counts()[name]
+    torch.distributed.all_reduce(torch.ones(1))
+    assert internals.collective_counts()[name] == before + 1

@@ -4,6 +4,7 @@ from meshwright.checkpoint.loading import load
 from meshwright.checkpoint.saving import save
 from meshwright.comm.job import device, init, rank, world_size
 from meshwright.comm.pool import spawn
+from meshwright.comm.signals import catch_signals
 from meshwright.data.loader import DistLoader
 from meshwright.data.own_share import shard_dataloader
 from meshwright.errors import (
@@ -80,6 +81,7 @@ __all__ = [
     "Strategy",
     "StrategyError",
     "all_reduce",
+    "catch_signals",
     "comm_analyse",
     "device",
     "dtensor_from_fn",

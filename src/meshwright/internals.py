@@ -267,5 +267,5 @@ def onednn_linear(
 
 def collective_counts() -> dict[str, int]:
     """How many collectives this rank has begun in each of `torch.distributed`'s groups, by name."""
-    groups = torch.distributed.distributed_c10d._world.pg_names
+    groups: Any = torch.distributed.distributed_c10d._world.pg_names
     return {name: group._get_sequence_number_for_group() for group, name in list(groups.items())}

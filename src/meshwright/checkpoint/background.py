@@ -12,10 +12,7 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-import torch
-
 from meshwright.comm import job
-from meshwright.comm.distributed import DistributedTransport
 from meshwright.comm.transport import Transport
 from meshwright.errors import CheckpointError, MeshwrightError
 
@@ -41,8 +38,7 @@ class Saving(Future[None]):
 @functools.cache
 def _writer() -> tuple[ThreadPoolExecutor, Transport]:
     """The thread has a transport of its own, since training goes on using the job's."""
-    own = job.current()
-    transport = DistributedTransport(own.rank, own.size, torch.device("cpu"), None)
+    transport = job.current().transport.aside()
     atexit.register(_report_unseen, os.getpid())  # by then Python has joined the thread
     return ThreadPoolExecutor(1, "meshwright-save"), transport
 
@@ -90,4 +86,3 @@ def _report_unseen(owner: int) -> None:
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(1)  # an exit handler has no other way to set the exit code
-    _writer.cache_clear()  # its group must go before the interpreter does

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import atexit
+import dataclasses
+import json
+import math
 import os
-import platform
-import threading
-import time
+import socket
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -14,14 +15,19 @@ import torch
 import torch.distributed as dist
 
 from meshwright.comm.allocator import keep_freed_memory
-from meshwright.comm.distributed import DistributedTransport
-from meshwright.comm.shared_memory import SharedMemoryTransport, host_identity
+from meshwright.comm.connecting import Card, Roster, connect
+from meshwright.comm.first_cause import report_once
+from meshwright.comm.meeting import JOIN_LIMIT, Meeting, open_store
+from meshwright.comm.seat import Seat, find_seat, torchrun_agent
+from meshwright.comm.sentinel import Sentinel
 from meshwright.comm.transport import Transport
-from meshwright.errors import CommunicationError
+from meshwright.comm.watch import Watch
+from meshwright.errors import ArgumentError, CommunicationError
 
-TRANSPORT_VARIABLE = "MESHWRIGHT_TRANSPORT"
-LAUNCHER_VARIABLE = "MESHWRIGHT_LAUNCHER"
+GUARDED_VARIABLE = "MESHWRIGHT_GUARDED"  # our launchers give each rank a sentinel of their own
 CORES_VARIABLE = "MESHWRIGHT_CORES_PER_RANK"
+_PARENT_VARIABLE = "MESHWRIGHT_PARENT"
+_SEAT_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_PORT", "SLURM_PROCID", "SLURM_STEP_ID")
 
 
 @dataclass(frozen=True)
@@ -39,36 +45,105 @@ _job: Job | None = None
 def init(timeout: float | timedelta | None = None) -> None:
     """Join the job. It is optional: the first use calls it.
 
-    A `torch.distributed` group that already exists is adopted. `timeout`, in seconds, is how long
-    a rank waits for another that is alive but silent.
+    A `torch.distributed` group that already exists is adopted. `timeout`, in seconds, is the
+    longest that a rank waits for a slow one; by default there is no limit once all have joined.
 
     >>> init()
     >>> rank(), world_size()
     (0, 1)
     """
     global _job
-    if _job is not None:
-        return
-    limit = timedelta(seconds=timeout) if isinstance(timeout, int | float) else timeout
-    local_rank = int(os.environ.get("LOCAL_RANK", 0))
-    _take_cores(local_rank)
-    if LAUNCHER_VARIABLE in os.environ:
-        _follow_launcher(int(os.environ.pop(LAUNCHER_VARIABLE)))
-    own_device = torch.device("cpu")
-    if torch.cuda.is_available():
-        own_device = torch.device("cuda", local_rank % torch.cuda.device_count())
-        torch.cuda.set_device(own_device)
-    else:
+    limit = _limit(timeout)
+    if _job is None:
+        _job = _as_child() or _join(limit)
+    if limit:
+        _job.transport.watch.timeout = limit.total_seconds()
+
+
+def _limit(timeout: object) -> timedelta | None:
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if seconds is None or seconds == math.inf:
+        return None
+    if not isinstance(seconds, int | float) or not 0 < seconds < 1e9:
+        raise ArgumentError(f"timeout is {timeout!r}.\nGive a positive number of seconds, or None.")
+    return timedelta(seconds=seconds)
+
+
+def _join(limit: timedelta | None) -> Job:
+    _take_cores(int(os.environ.get("LOCAL_RANK") or 0))
+    seat = _adopted_seat() if dist.is_initialized() else find_seat(os.environ)
+    if seat.threads:
+        torch.set_num_threads(seat.threads)
+    card = Card.own(seat)
+    agent = None if GUARDED_VARIABLE in os.environ else torchrun_agent()
+    launcher = agent.pid if agent else None
+    if seat.size == 1:
+        if launcher:
+            atexit.register(_leave, os.getpid(), Sentinel(os.getpid(), launcher, speaks=True))
+        return Job(0, 1, _take_device(0), _unlinked(0, 1), (0,))
+    try:
+        world = dist.group.WORLD
+        store = world.get_group_store() if world else open_store(seat, limit or JOIN_LIMIT)
+        meeting = Meeting(store, seat, limit or JOIN_LIMIT)
+        roster = Roster(seat.rank, [Card(*each) for each in meeting.gather(card)])
+        local_rank = roster.neighbours.index(seat.rank)
+        own_device = _take_device(local_rank)
+        transport = connect(meeting, roster, own_device, limit)
+    except dist.DistError as error:
+        raise CommunicationError(
+            f"Rank {seat.rank} lost the others while joining: {str(error).splitlines()[0]}\n"
+            "Look for an earlier error of rank 0, or of the launcher."
+        ) from None
+    wires = [peer.wire for peer in transport.watch.wires.peers.values()]
+    sentinel = Sentinel(os.getpid(), launcher, local_rank == 0, wires, roster.silence)
+    atexit.register(_leave, os.getpid(), sentinel, transport)
+    report_once(transport.watch, tells_launcher=GUARDED_VARIABLE in os.environ)
+    joined = Job(seat.rank, seat.size, own_device, transport, roster.hosts)
+    place = [seat.rank, str(own_device), roster.hosts]
+    os.environ[_PARENT_VARIABLE] = json.dumps([_seat_variables(), *place])
+    os.register_at_fork(after_in_child=lambda: _disown(transport))
+    return joined
+
+
+def _adopted_seat() -> Seat:
+    seat = Seat(dist.get_rank(), dist.get_world_size(), socket.gethostname())
+    return dataclasses.replace(seat, address=os.environ.get("MASTER_ADDR") or seat.address)
+
+
+def _take_device(local_rank: int) -> torch.device:
+    if not torch.cuda.is_available():
         keep_freed_memory()
-    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        backend = "cpu:gloo,cuda:nccl" if own_device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, timeout=limit)
-        atexit.register(_leave)
-    own, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    transport = _connect(own, size, own_device, limit)
-    names = transport.gather_objects(host_identity() or platform.node(), "init")
-    hosts = tuple(map(list(dict.fromkeys(names)).index, names))
-    _job = Job(own, size, own_device, transport, hosts)
+        return torch.device("cpu")
+    # A launcher may show each rank its own card alone, and a script may have chosen one already.
+    index = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    torch.cuda.set_device(index := index or local_rank % torch.cuda.device_count())
+    return torch.device("cuda", index)
+
+
+def _unlinked(own: int, size: int) -> Transport:
+    return Transport(own, size, [], Watch(own, [], math.inf))
+
+
+def _seat_variables() -> list[str | None]:
+    return [os.environ.get(name) for name in _SEAT_VARIABLES]
+
+
+def _as_child() -> Job | None:
+    """A loader's worker inherits its rank's variables. It may ask for the rank, but never joins."""
+    variables, *place = json.loads(os.environ.get(_PARENT_VARIABLE, "[null]"))
+    if variables != _seat_variables() or dist.is_initialized():
+        return None
+    own, own_device, hosts = place
+    transport = _unlinked(own, len(hosts))
+    _disown(transport)
+    return Job(own, len(hosts), torch.device(own_device), transport, tuple(hosts))
+
+
+def _disown(transport: Transport) -> None:
+    transport.watch.fault = (
+        f"This process was started by rank {transport.rank}, and is no rank itself.\n"
+        "Make collective calls in the rank's own process, not in a loader's worker."
+    )
 
 
 def _take_cores(local_rank: int) -> None:
@@ -79,37 +154,13 @@ def _take_cores(local_rank: int) -> None:
         os.sched_setaffinity(0, cores or os.sched_getaffinity(0))
 
 
-def _follow_launcher(pid: int) -> None:
-    """A launcher that is killed cannot stop its ranks, so they watch it."""
-
-    def watch() -> None:
-        while os.getppid() == pid:
-            time.sleep(0.5)
-        os._exit(1)
-
-    if os.getppid() == pid:
-        threading.Thread(target=watch, name="meshwright-watch", daemon=True).start()
-
-
-def _connect(own: int, size: int, own_device: torch.device, limit: timedelta | None) -> Transport:
-    wanted = os.environ.get(TRANSPORT_VARIABLE) or "auto"
-    if wanted not in ("auto", "gloo"):
-        raise CommunicationError(f"{TRANSPORT_VARIABLE} is {wanted!r}.\nUse 'auto' or 'gloo'.")
-    transport = DistributedTransport(own, size, own_device, limit)
-    eligible = wanted == "auto" and own_device.type == "cpu" and size > 1
-    hosts = set(transport.gather_objects(host_identity() if eligible else None, "init"))
-    return (
-        SharedMemoryTransport(transport, limit)
-        if len(hosts) == 1 and hosts != {None}
-        else transport
-    )
-
-
-def _leave() -> None:
-    global _job
-    _job = None  # our groups must go before the interpreter does, or their threads abort it
-    if dist.is_initialized():
-        dist.destroy_process_group()
+def _leave(pid: int, sentinel: Sentinel, transport: Transport | None = None) -> None:
+    if os.getpid() == pid:
+        try:
+            if transport:
+                transport.close()
+        finally:
+            sentinel.dismiss()
 
 
 def current() -> Job:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import multiprocessing.connection as pipes
 import os
 import pickle
 import subprocess
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +18,10 @@ from typing import Any, Self, TypeVar
 import cloudpickle
 
 from meshwright.comm import job
-from meshwright.comm.launch import LOOPBACK, loopback_store, rank_environment
+from meshwright.comm.launch import describe_exit, rank_environment
+from meshwright.comm.network import LOOPBACK, loopback_store
+from meshwright.comm.sentinel import Sentinel
+from meshwright.comm.transport import is_relayed
 from meshwright.errors import RankError
 
 Result = TypeVar("Result")
@@ -38,10 +43,11 @@ class RankPool:
             "MASTER_ADDR": LOOPBACK,
             "MASTER_PORT": str(self._store.port),
             "TORCHELASTIC_USE_AGENT_STORE": "True",  # so rank 0 does not host another
-            "TORCHELASTIC_RESTART_COUNT": "0",
             "WORLD_SIZE": str(count),
             "LOCAL_WORLD_SIZE": str(count),
         }
+        shared.pop("TORCHELASTIC_RUN_ID", None)
+        self._sentinels: list[Sentinel] = []
         self._pipes: list[pipes.Connection] = []
         self._processes: list[subprocess.Popen[bytes]] = []
         for rank in range(count):
@@ -49,7 +55,10 @@ class RankPool:
             command = [sys.executable, "-u", "-c", _SERVE, str(theirs.fileno()), *sys.path]
             variables = {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)}
             with theirs:
-                process = subprocess.Popen(command, env=variables, pass_fds=[theirs.fileno()])
+                process = subprocess.Popen(
+                    command, env=variables, pass_fds=[theirs.fileno()], start_new_session=True
+                )
+            self._sentinels.append(Sentinel(process.pid, os.getpid(), speaks=rank == 0))
             self._pipes.append(ours)
             self._processes.append(process)
 
@@ -66,7 +75,8 @@ class RankPool:
         message = cloudpickle.dumps(call)
         try:
             for pipe in self._pipes:
-                pipe.send_bytes(message)
+                with contextlib.suppress(ConnectionError):  # its reply says why it is gone
+                    pipe.send_bytes(message)
             return self._collect(is_last)
         except BaseException:
             self.close(wait=0)
@@ -83,9 +93,10 @@ class RankPool:
                 try:
                     failed_at, results[rank] = pickle.loads(pipe.recv_bytes())
                 except (EOFError, OSError):
-                    failed_at, results[rank] = 0, f"It exited with {self._processes[rank].wait()}."
+                    ending = describe_exit(self._processes[rank].wait())
+                    failed_at, results[rank] = 0, f"It {ending}."
                 if is_last:
-                    pipe.close()
+                    self._dismiss(pipe)
                 if failed_at is not None:
                     failures.append((failed_at, rank, results[rank]))
                     deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
@@ -94,9 +105,17 @@ class RankPool:
             raise RankError(f"Rank {rank} failed first.\n{text}")
         return [results[rank] for rank in range(len(results))]
 
+    @staticmethod
+    def _dismiss(pipe: pipes.Connection) -> None:
+        """Closing alone goes unseen while a fork of this process holds the pipe."""
+        with contextlib.suppress(OSError):
+            os.set_blocking(pipe.fileno(), False)
+            pipe.send_bytes(b"")
+        pipe.close()
+
     def close(self, wait: float = 30) -> None:
         for pipe in self._pipes:
-            pipe.close()
+            self._dismiss(pipe)
         deadline = time.monotonic() + wait
         for process in self._processes:
             try:
@@ -104,7 +123,9 @@ class RankPool:
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()
-        self._pipes, self._processes = [], []
+        for sentinel in self._sentinels:
+            sentinel.wait()
+        self._pipes, self._processes, self._sentinels = [], [], []
 
     def __enter__(self) -> Self:
         return self
@@ -116,18 +137,31 @@ class RankPool:
 def serve(descriptor: int) -> None:
     """The life of a rank. It ends when the pool closes the pipe, or its process dies."""
     pipe = pipes.Connection(descriptor)
-    job.init()
-    while True:
-        try:
-            message = pipe.recv_bytes()
-        except EOFError:
-            return
-        try:
-            function, args, kwargs = pickle.loads(message)
-            reply = cloudpickle.dumps((None, function(*args, **kwargs)))
-        except BaseException:
-            reply = cloudpickle.dumps((time.monotonic(), traceback.format_exc()))
-        pipe.send_bytes(reply)
+    os.register_at_fork(after_in_child=pipe.close)  # or a loader's worker would hide a death
+    os.set_inheritable(descriptor, False)
+    pipe_is_free = threading.Lock()
+
+    def complain(error: BaseException) -> None:
+        """An error that only reports another's is never the first."""
+        failed_at = math.inf if is_relayed(error) else time.monotonic()
+        with pipe_is_free, contextlib.suppress(OSError):
+            pipe.send_bytes(pickle.dumps((failed_at, "".join(traceback.format_exception(error)))))
+
+    try:
+        job.current().transport.watch.on_stranded = complain
+    except Exception as error:
+        complain(error)
+        return
+    with contextlib.suppress(EOFError, ConnectionError):
+        while message := pipe.recv_bytes():
+            try:
+                function, args, kwargs = pickle.loads(message)
+                reply = cloudpickle.dumps((None, function(*args, **kwargs)))
+            except BaseException as error:
+                complain(error)
+                return
+            with pipe_is_free:
+                pipe.send_bytes(reply)
 
 
 def spawn(fn: Callable[..., Result], nprocs: int, args: Sequence[Any] = ()) -> list[Result]:

@@ -1,4 +1,4 @@
-"""The transport for CPU ranks on one Linux host.
+"""The link between CPU ranks on one Linux host.
 
 Each ordered pair of ranks has a mailbox with two slots. In a round, both ranks of a pair fill a
 slot, post, and read the other's. A rank that has the peer's post for one round knows that the peer
@@ -9,64 +9,82 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 import mmap
 import os
 import sys
-import time
 from collections.abc import Iterator, Sequence
-from datetime import timedelta
 from pathlib import Path
+from typing import Self
 
-import psutil
 import torch
 from torch import Tensor
 
-from meshwright.comm.semaphore import SEMAPHORE_BYTES, Semaphore
-from meshwright.comm.transport import (
+from meshwright.comm.link import (
     HEADER_BYTES,
+    Disagreement,
     Fold,
+    Link,
     Parcels,
-    Transport,
     Wait,
     aligned,
     combine,
     done,
 )
+from meshwright.comm.semaphore import SEMAPHORE_BYTES, Semaphore
+from meshwright.comm.watch import Waiting, Watch
 from meshwright.layout.boxes import contiguous_strides
 
 # A failure is posted out of turn, so more headers than slots may be unread.
 _HEADERS = 8
 _CONTROL_BYTES = SEMAPHORE_BYTES + _HEADERS * HEADER_BYTES
 _SPIN_SECONDS = 0.02
-_WATCH_SECONDS = 0.2
+_SLEEP_SECONDS = 0.1
 
 _strides = functools.lru_cache(maxsize=4096)(contiguous_strides)
 # A piece of a tensor, the same piece of what it is reduced with, and its place in the slot.
 _Piece = tuple[Tensor, Tensor, int]
 
 
-def host_identity() -> tuple[str, ...] | None:
+def memory_identity() -> str | None:
     """Equal on ranks that can open each other's memory; None where there is no way to."""
     if sys.platform != "linux":
         return None
     namespaces = (os.readlink(f"/proc/self/ns/{name}") for name in ("pid", "net"))
-    return (Path("/proc/sys/kernel/random/boot_id").read_text(), str(os.getuid()), *namespaces)
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return " ".join([boot, str(os.getuid()), *namespaces])
 
 
-def _map_together(transport: Transport, size: int) -> mmap.mmap:
-    """Anonymous memory: no limit on /dev/shm holds it back, and a kill leaves nothing behind."""
-    with transport.together():
-        descriptor = os.memfd_create("meshwright") if transport.rank == 0 else -1
-        if transport.rank == 0:
-            os.ftruncate(descriptor, size)
-        path = transport.broadcast(f"/proc/{os.getpid()}/fd/{descriptor}", "share memory")
+class Window:
+    """Anonymous memory: no limit on /dev/shm holds it back, and a kill leaves nothing behind.
+
+    Other ranks of the host can map its `path` until the block ends.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._descriptor = os.memfd_create("meshwright")
+        os.ftruncate(self._descriptor, size)
+        self.path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._descriptor)
+
+    @staticmethod
+    def map(path: str) -> mmap.mmap:
         with open(path, "r+b") as file:
-            memory = mmap.mmap(file.fileno(), size)
-        transport.barrier("share memory")
-    if transport.rank == 0:
-        os.close(descriptor)
-    return memory
+            return mmap.mmap(file.fileno(), 0)
+
+
+def _slot_bytes(ranks: int) -> int:
+    """Small enough to stay in the cache between the writer and the reader."""
+    return aligned(max((2 << 20) // ranks, 1 << 17))
+
+
+def mailbox_bytes(ranks: int) -> int:
+    """The size of the window that the ranks of one host need."""
+    return (_CONTROL_BYTES + 2 * _slot_bytes(ranks)) * ranks**2
 
 
 class _Mailbox:
@@ -79,74 +97,70 @@ class _Mailbox:
         self.slots = [start + _CONTROL_BYTES + i * slot_bytes for i in range(2)]
 
 
-class SharedMemoryTransport(Transport):
+class SharedMemoryLink(Link):
     name = "shared-memory"
-    shares_memory = True
 
-    def __init__(self, bootstrap: Transport, timeout: timedelta | None) -> None:
-        super().__init__(bootstrap.rank, bootstrap.size)
-        self._timeout = timeout.total_seconds() if timeout else math.inf
-        # Small enough to stay in the cache between the writer and the reader.
-        self._slot_bytes = aligned(max((2 << 20) // self.size, 1 << 17))
-        stride = _CONTROL_BYTES + 2 * self._slot_bytes
-        self._memory = _map_together(bootstrap, stride * self.size**2)
+    def __init__(
+        self, rank: int, ranks: Sequence[int], path: str, cores: int, watch: Watch
+    ) -> None:
+        """`ranks` share `cores` and the window at `path`. None may post before all are built."""
+        self.peers, self._watch = [peer for peer in ranks if peer != rank], watch
+        self._slot_bytes = _slot_bytes(len(ranks))
+        self._memory = Window.map(path)
         whole = torch.frombuffer(self._memory, dtype=torch.uint8)
         self._typed = functools.cache(whole.view)
 
         def mailbox(sender: int, receiver: int) -> _Mailbox:
-            start = (sender * self.size + receiver) * stride
+            number = ranks.index(sender) * len(ranks) + ranks.index(receiver)
+            start = number * len(whole) // len(ranks) ** 2
             return _Mailbox(whole.data_ptr(), start, self._slot_bytes)
 
-        self._out = {peer: mailbox(self.rank, peer) for peer in self.peers}
-        self._in = {peer: mailbox(peer, self.rank) for peer in self.peers}
+        self._out = {peer: mailbox(rank, peer) for peer in self.peers}
+        self._in = {peer: mailbox(peer, rank) for peer in self.peers}
         for box in self._in.values():
             box.semaphore.create()
-        ranks = bootstrap.gather_objects((os.getpid(), os.sched_getaffinity(0)), "join")
-        self._processes = [psutil.Process(pid) for pid, _ in ranks]
         # With more ranks than cores, a spinning rank would hold up the one that it waits for.
-        cores = set().union(*(cores for _, cores in ranks))
-        self._spin = _SPIN_SECONDS if len(cores) >= self.size else 0
+        self._spin = _SPIN_SECONDS if cores >= len(ranks) else 0
 
-    def share(self, size: int) -> Tensor:
-        return torch.frombuffer(_map_together(self, size), dtype=torch.uint8)
-
-    def _post(self, peer: int, header: bytes) -> None:
+    def post(self, peer: int, header: bytes) -> None:
         box = self._out[peer]
         start = box.headers[box.count % _HEADERS]
         self._memory[start : start + len(header) + 2] = len(header).to_bytes(2, "little") + header
         box.count += 1
         box.semaphore.post()
 
-    def _fetch(self, peer: int) -> bytes:
+    def fetch(self, peer: int, call: bytes, peers: Sequence[int]) -> bytes:
         box = self._in[peer]
-        if not box.semaphore.take(self._spin, _WATCH_SECONDS):
-            self._watch(peer)
+        if not box.semaphore.take(self._spin, _SLEEP_SECONDS):
+            self._wait(Waiting(peer, call, peers))
         start = box.headers[box.count % _HEADERS] + 2
         box.count += 1
         return self._memory[
             start : start + int.from_bytes(self._memory[start - 2 : start], "little")
         ]
 
-    def _watch(self, peer: int) -> None:
-        """Wait for as long as the peer lives."""
-        deadline = time.monotonic() + self._timeout
-        while True:
-            alive = _is_alive(self._processes[peer])
-            if self._in[peer].semaphore.take(0, _WATCH_SECONDS):
-                return
-            if not alive:
-                raise self._gone(peer, "exited")
-            if time.monotonic() > deadline:
-                raise self._gone(peer, f"was silent for {self._timeout:g} seconds")
+    def _wait(self, waiting: Waiting) -> None:
+        watch = self._watch
+        watch.waiting = waiting
+        try:
+            while not self._in[waiting.peer].semaphore.take(0, _SLEEP_SECONDS):
+                if watch.fault:
+                    raise watch.error()
+        finally:
+            watch.waiting = None
 
-    def _exchange(
+    def counts(self, peer: int) -> tuple[int, int]:
+        return self._out[peer].count, self._in[peer].count
+
+    def exchange(
         self, header: bytes, peers: list[int], sends: Parcels, receives: Parcels, fold: Fold | None
     ) -> Wait:
-        schedule = {}
+        schedule, starts = {}, fold and fold.starts
         for peer in peers:
             given, targets = sends.get(peer, ()), receives.get(peer, ())
-            starts = fold.starts if fold and peer == peers[0] else targets
-            outgoing, incoming = self._rounds(given, given), self._rounds(targets, starts)
+            outgoing = self._rounds(given, given)
+            incoming = self._rounds(targets, targets and (starts or targets))
+            starts = None if targets else starts
             schedule[peer] = list(itertools.zip_longest(outgoing, incoming, fillvalue=()))
         turn = 0
         while peers:
@@ -154,12 +168,12 @@ class SharedMemoryTransport(Transport):
                 box = self._out[peer]
                 for piece, _, offset in schedule[peer][turn][0]:
                     self._staged(piece, box.slots[box.count % 2] + offset).copy_(piece)
-                self._post(peer, header)
+                self.post(peer, header)
             for peer in peers:
                 box = self._in[peer]
                 slot = box.slots[box.count % 2]
-                if (found := self._fetch(peer)) != header:
-                    raise self._refuse(header, {peer: found})
+                if (found := self.fetch(peer, header, peers)) != header:
+                    raise Disagreement(header, {peer: found})
                 for piece, start, offset in schedule[peer][turn][1]:
                     if fold is None:
                         piece.copy_(self._staged(piece, slot + offset))
@@ -195,10 +209,3 @@ class SharedMemoryTransport(Transport):
         else:
             for pair in zip(tensor, other, strict=True):
                 yield from self._cut(*pair)
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

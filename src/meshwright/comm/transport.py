@@ -8,41 +8,51 @@ from __future__ import annotations
 
 import contextlib
 import pickle
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 import xxhash
 from torch import Tensor
 
 from meshwright import errors
+from meshwright.comm import faults
+from meshwright.comm.link import (
+    HEADER_BYTES,
+    Disagreement,
+    Fold,
+    Link,
+    Parcels,
+    Wait,
+    aligned,
+    combine,
+    done,
+)
+from meshwright.comm.shared_memory import SharedMemoryLink, Window
+from meshwright.comm.side_watch import SideWatch
+from meshwright.comm.watch import Watch
 from meshwright.errors import CommunicationError, MeshwrightError, RankError
 from meshwright.layout.layout import share
 from meshwright.structure import fill, flatten
 
-HEADER_BYTES = 1024
+__all__ = [
+    "Fold",
+    "Parcels",
+    "Transport",
+    "Wait",
+    "aligned",
+    "combine",
+    "done",
+    "fingerprint",
+    "reduction_bytes",
+]
+
 _FAILED = b"!"
+_RELAYED = "_is_relayed"
 _SHORT_OBJECT = 512
 _SMALL_REDUCTION = 1 << 16
 
-_COMBINE: dict[str, Callable[..., Tensor]] = {
-    "sum": torch.add,
-    "max": torch.maximum,
-    "min": torch.minimum,
-}
-_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
-
-Parcels = Mapping[int, Sequence[Tensor]]
-Wait = Callable[[], None]
 Item = TypeVar("Item")
-
-
-class Fold(NamedTuple):
-    """Receive by reducing: each target becomes its start combined with every peer's tensor."""
-
-    reduction: str
-    starts: Sequence[Tensor]
 
 
 def fingerprint(description: str) -> bytes:
@@ -53,49 +63,47 @@ def fingerprint(description: str) -> bytes:
     )
 
 
-def combine(reduction: str, first: Tensor, second: Tensor, out: Tensor) -> Tensor:
-    """Reduce two tensors into `out`. Dtypes that PyTorch cannot add are widened."""
-    function, dtype = _COMBINE[reduction], out.dtype
-    if dtype in _UNSIGNED:
-        flip = 0 if reduction == "sum" else -(2**63)  # makes the signed order the unsigned one
-        return out.copy_(function(first.long() ^ flip, second.long() ^ flip) ^ flip)
-    if dtype.itemsize == 1 and dtype.is_floating_point:
-        return out.copy_(function(first.float(), second.float()))
-    return function(first, second, out=out)
+class Transport:
+    """`links` reach all the other ranks; the one that leaves this host, if any, comes first."""
 
-
-def done() -> None:
-    """The wait of an exchange that is already over."""
-
-
-class Transport(ABC):
-    name: str
-    shares_memory = False
-
-    def __init__(self, rank: int, size: int) -> None:
-        self.rank, self.size = rank, size
+    def __init__(
+        self,
+        rank: int,
+        size: int,
+        links: Sequence[Link],
+        watch: Watch,
+        another_link: Callable[[Watch], Link] | None = None,
+    ) -> None:
+        self.rank, self.size, self.watch = rank, size, watch
+        self._another_link = another_link
+        self.name = "+".join(link.name for link in reversed(links)) or "gloo"
+        self.shares_memory = [type(link) for link in links] == [SharedMemoryLink]
         self.received_bytes = 0  # of tensors; the small objects by which ranks agree do not count
         self.peers = [peer for peer in range(size) if peer != rank]
+        self._links = links
+        self._link_to = {peer: link for link in links for peer in link.peers}
         self._stale: set[int] = set()  # were told of a failure, and have not yet answered
         self._announced: BaseException | None = None
         self._depth = 0
 
-    @abstractmethod
-    def _post(self, peer: int, header: bytes) -> None:
-        """Send a header without waiting."""
-
-    @abstractmethod
-    def _fetch(self, peer: int) -> bytes:
-        """Wait for the peer's next header."""
-
-    @abstractmethod
-    def _exchange(
-        self, header: bytes, peers: list[int], sends: Parcels, receives: Parcels, fold: Fold | None
-    ) -> Wait: ...
-
     def share(self, size: int) -> Tensor:
         """`size` bytes that every rank maps, if `shares_memory`. All ranks call it."""
-        raise CommunicationError(f"The {self.name} transport has no shared memory.")
+        if not self.shares_memory:
+            raise CommunicationError(f"The {self.name} transport has no memory that all share.")
+        with contextlib.ExitStack() as stack, self.together():
+            path = stack.enter_context(Window(size)).path if self.rank == 0 else ""
+            memory = Window.map(self.broadcast(path, "share memory"))
+            self.barrier("share memory")
+        return torch.frombuffer(memory, dtype=torch.uint8)
+
+    def aside(self) -> Transport:
+        """A transport for another thread, while this one stays in use. All ranks call it."""
+        self.barrier("open a second transport")
+        if self._another_link is None:
+            return self
+        watch = SideWatch(self.watch)
+        watch.attach(link := self._another_link(watch))
+        return Transport(self.rank, self.size, [link], watch)
 
     def exchange(
         self, header: bytes, sends: Parcels, receives: Parcels, fold: Fold | None = None
@@ -107,12 +115,47 @@ class Transport(ABC):
         peers = sorted({*sends, *receives})
         if not peers:
             return done
+        if self.watch.fault:
+            raise self.watch.error()
         if self._stale:
             self._drain(peers)
         for tensors in receives.values():
             for tensor in tensors:
                 self.received_bytes += tensor.nbytes
-        return self._exchange(header, peers, sends, receives, fold)
+        try:
+            if len(self._links) == 1:
+                return self._links[0].exchange(header, peers, sends, receives, fold)
+            return self._exchange_on_both(header, peers, sends, receives, fold)
+        except Disagreement as found:
+            header, wrong = found.own, found.headers
+        raise self._refuse(header, peers, wrong)
+
+    def _exchange_on_both(
+        self, header: bytes, peers: list[int], sends: Parcels, receives: Parcels, fold: Fold | None
+    ) -> Wait:
+        """Shared memory is copied while the network is at work."""
+        network, memory = self._links
+        far, near = ([p for p in peers if self._link_to[p] is link] for link in self._links)
+        if not far or not near:
+            return (network if far else memory).exchange(header, peers, sends, receives, fold)
+        # Terms are kept apart, so that the bits do not depend on which ranks share a host.
+        terms = (
+            {p: list(map(torch.empty_like, receives[p])) for p in receives} if fold else receives
+        )
+        arrive = network.exchange(header, far, sends, terms, None)
+        try:
+            memory.exchange(header, near, sends, terms, None)
+        except Disagreement:
+            arrive()
+            raise
+        unfolded = [fold] if fold else []
+
+        def wait() -> None:
+            arrive()
+            if unfolded:
+                unfolded.pop().apply(terms, receives)
+
+        return wait
 
     def all_reduce(
         self, header: bytes, tensors: Sequence[Tensor], ranks: Sequence[int], reduction: str
@@ -203,7 +246,7 @@ class Transport(ABC):
         try:
             yield
         except Exception as error:
-            if self._depth == 1:
+            if self._depth == 1 and not self.watch.fault:
                 with contextlib.suppress(CommunicationError):
                     if error is not self._announced:
                         self._announce(error, f"On rank {self.rank}: ")
@@ -215,44 +258,57 @@ class Transport(ABC):
 
     def _announce(self, error: Exception, prefix: str = "") -> None:
         self._announced = error
+        self.watch.refusals += 1
         kind = type(error).__name__
         ours = isinstance(error, MeshwrightError)
         text = f"{kind} {prefix}{error}" if ours else f"RankError {prefix}{kind}: {error}"
+        header = (_FAILED + text.encode(errors="replace"))[: HEADER_BYTES - 2]
         for peer in self.peers:
             if peer not in self._stale:
                 self._stale.add(peer)
-                self._post(peer, (_FAILED + text.encode())[: HEADER_BYTES - 2])
+                self._link_to[peer].post(peer, header)
 
     def _drain(self, peers: Sequence[int]) -> None:
         """Skip what peers sent before they learned of a failure."""
+        for link in self._links:
+            link.settle(())
         for peer in peers:
             while peer in self._stale:
-                if self._fetch(peer).startswith(_FAILED):
+                if self._link_to[peer].fetch(peer, b"report an error", [peer]).startswith(_FAILED):
                     self._stale.remove(peer)
+        for link in self._links:
+            link.settle([peer for peer in peers if self._link_to[peer] is link])
 
-    def _refuse(self, expected: bytes, wrong: dict[int, bytes]) -> Exception:
+    def _refuse(self, expected: bytes, peers: list[int], wrong: dict[int, bytes]) -> Exception:
         """The error for headers that are not the expected one. The other ranks are told."""
         failed = [peer for peer, header in wrong.items() if header.startswith(_FAILED)]
         if failed:
             kind, _, message = wrong[failed[0]][1:].decode(errors="replace").partition(" ")
             error: Exception = getattr(errors, kind, RankError)(message)
+            setattr(error, _RELAYED, True)
         else:
-            calls = sorted({self.rank: expected, **wrong}.items())
-            lines = [f"  rank {rank}: {call.decode(errors='replace')}" for rank, call in calls]
-            advice = "Every rank must make the same calls, in the same order."
-            error = CommunicationError(
-                "\n".join(["The ranks made different calls:", *lines, advice])
-            )
-        self._announce(error)
+            calls = self.watch.calls(expected, peers, wrong)
+            error = CommunicationError(faults.different_calls(calls))
+        with contextlib.suppress(CommunicationError):
+            self._announce(error)
         self._stale.difference_update(failed)
         return error
 
-    @staticmethod
-    def _gone(peer: int, detail: str) -> CommunicationError:
-        return CommunicationError(
-            f"Rank {peer} {detail} while this rank waited for it.\n"
-            "Look for its error above; if it had none, it made fewer collective calls."
-        )
+    def close(self) -> None:
+        """Leave the job."""
+        if not self.watch.fault and not self.watch.has_failed:
+            with contextlib.suppress(CommunicationError):
+                for link in self._links:
+                    link.settle(())
+        self.watch.leave()
+        for watch in self.watch, *self.watch.asides:
+            for link in set(watch.links.values()):
+                link.close()
+
+
+def is_relayed(error: BaseException) -> bool:
+    """Whether an error is only the report of another rank's."""
+    return hasattr(error, _RELAYED)
 
 
 def _is_small(sizes: Sequence[int], peers: int) -> bool:
@@ -274,8 +330,3 @@ def _slices(tensors: Sequence[Tensor], ranks: Sequence[int]) -> dict[int, list[T
 
 def _as_tensors(buffer: Any) -> list[Tensor]:
     return [torch.frombuffer(buffer, dtype=torch.uint8)] if buffer else []
-
-
-def aligned(size: int) -> int:
-    """The next multiple of a cache line, which suits every dtype too."""
-    return -(-size // 64) * 64
