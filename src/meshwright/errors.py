@@ -17,6 +17,10 @@ class StrategyError(MeshwrightError, ValueError):
     """A `Strategy` has a bad value, or a pin that cannot be honoured."""
 
 
+class MemoryLimitError(StrategyError, MemoryError):
+    """No plan fits the memory of a device."""
+
+
 class UnknownOptionError(StrategyError, TypeError):
     """A `Strategy` was given a field that it does not have."""
 

@@ -7,8 +7,10 @@ from torch import nn
 import meshwright as mw
 from meshwright.graph.capture import capture
 from meshwright.graph.task import Batch, Task
+from meshwright.planner.candidates import candidates
 from meshwright.planner.costs import Costs
-from meshwright.planner.search import candidates, search
+from meshwright.planner.search import search
+from meshwright.planner.workload import Workload
 from tests.support import models
 from tests.support.clusters import host
 from tests.support.training import mlp, pairs
@@ -19,7 +21,8 @@ CPU = torch.device("cpu")
 def plan(module, batch, loss=None, ranks=2, cluster=None, **pins):
     graph = capture(Task(module, loss, "train"), Batch.of(batch, None, CPU), CPU).graph
     costs = Costs(cluster or host(ranks))
-    return search(graph, costs, candidates(mw.Strategy(**pins), ranks), {}, 2).plan
+    strategy = mw.Strategy(**pins)
+    return search(Workload(graph, costs, strategy, 2), candidates(strategy, ranks)).plan
 
 
 def plan_mlp(width, samples, **options):
@@ -40,7 +43,7 @@ def test_a_wide_model_with_a_small_batch_gets_its_weights_split():
     found = plan_mlp(2048, 8)
     assert (found.dp, found.tp) == (1, 2)
     assert all("/" in layout for name, layout in layouts(found).items() if "weight" in name)
-    assert [other.dp for other in found.alternatives] == [2]
+    assert 2 in [other.dp for other in found.alternatives]
     assert found.step_seconds < found.alternatives[0].step_seconds
 
 

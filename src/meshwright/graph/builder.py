@@ -37,7 +37,13 @@ class Builder:
         return self._rules[key]
 
     def add(
-        self, rule: Rule, inputs: list[Value], scope: str, backward: bool, draw: int | None
+        self,
+        rule: Rule,
+        inputs: list[Value],
+        scope: str,
+        backward: bool,
+        sequence: int,
+        draw: int | None,
     ) -> list[Value | None]:
         """The results of a call: values that the graph already has, or those of a new node."""
         known = _shortcut(rule.call, inputs)
@@ -46,7 +52,7 @@ class Builder:
         # A backward that computes again what its forward did is saving memory on purpose.
         key = rule, tuple(inputs), backward, draw
         if key not in self._nodes:
-            node = self._nodes[key] = Node(rule, inputs, [], scope, backward, draw)
+            node = self._nodes[key] = Node(rule, inputs, [], scope, backward, sequence, draw)
             name = rule.call.name.strip("_")
             node.outputs = [
                 Value(name, o.shape, o.dtype, node) if o else None for o in rule.call.outputs

@@ -158,7 +158,8 @@ def _run(task: Task, batch: Batch, recorder: Recorder) -> None:
         graph.results = [recorder.value_of(result) for result in results]
         if task.mode == "train":
             assert loss is not None
-            _differentiate(loss, recorder)
+            recorder.is_differentiating = True
+            _differentiate(task.scaled(loss), recorder)
     for value, handle in recorder.input_handles.items():
         if handle.value is not value:
             if isinstance(graph.state.get(value), torch.nn.Parameter):

@@ -38,6 +38,7 @@ class Node:
     outputs: list[Value | None]
     scope: str  # the module that made it; for a backward node, the one that made its forward
     backward: bool
+    sequence: int  # autograd's count; a backward node has that of its forward
     draw: int | None = None  # random nodes with the same number give the same values
 
     @property
@@ -78,6 +79,17 @@ class Graph:
         yield from self.inputs
         for node in self.nodes:
             yield from filter(None, node.outputs)
+
+    def gradient_values(self) -> dict[Value, Value]:
+        """The parameters' gradients, and their terms, views and casts, each with the gradient."""
+        found = {gradient: gradient for gradient in self.gradients.values()}
+        for node in reversed(self.nodes):
+            whole = next((found[value] for value in node.outputs if value in found), None)
+            if whole and node.backward and not node.rule.flops:
+                size = math.prod(node.call.output.shape)
+                terms = (node.inputs[at] for group in node.rule.linear for at in group)
+                found.update({term: whole for term in terms if math.prod(term.shape) <= size})
+        return found
 
     def prune(self) -> None:
         """Drop what no output needs. A node without outputs is a check, and stays."""

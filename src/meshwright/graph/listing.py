@@ -62,13 +62,16 @@ class Statement:
         return find_arguments((self.function, self.args, self.kwargs), Variable)
 
 
+PAUSE = Statement([], None, (), {})  # a `yield`
+
+
 class _Names:
     """Unique identifiers. Text from a model, such as a parameter's name, never becomes code."""
 
-    def __init__(self) -> None:
+    def __init__(self, function: str) -> None:
         self.bound: dict[str, Any] = {"torch": torch, "inf": math.inf, "nan": math.nan}
         self._given: dict[Any, str] = {}
-        self._counts = dict.fromkeys([*self.bound, "step", "_", *keyword.kwlist], 1)
+        self._counts = dict.fromkeys([*self.bound, function, "_", *keyword.kwlist], 1)
 
     def of(self, item: Any, hint: str) -> str:
         if item not in self._given:
@@ -90,7 +93,7 @@ class _Names:
             return self.of(item, item.hint)
         if isinstance(item, list):
             return f"[{', '.join(map(self.text, item))}]"
-        if isinstance(item, tuple):
+        if type(item) in (tuple, torch.Size):
             return f"({', '.join(map(self.text, item))}{',' * (len(item) == 1)})"
         if item is None or type(item) in (bool, int, float, str):
             return repr(item)
@@ -100,7 +103,7 @@ class _Names:
             return self.bind(item, item.type)
         if isinstance(item, Operator):
             return self.bind(item, f"aten_{item.__name__.removesuffix('.default')}")
-        return self.bind(item, getattr(item, "__name__", "constant"))
+        return self.bind(item, getattr(item, "__name__", type(item).__name__.lower()))
 
 
 def last_reads(statements: Sequence[Statement]) -> dict[Variable, int]:
@@ -117,10 +120,11 @@ def write_function(
     statements: Sequence[Statement],
     outputs: Sequence[Variable],
     frees: bool = True,
+    name: str = "step",
 ) -> tuple[Listing, dict[str, Any]]:
-    """The source of a function `step`, and the globals that it needs."""
-    names = _Names()
-    lines = ["def step(", *(_line(f"{names.text(v)},", v.comment) for v in inputs), "):"]
+    """The source of a function, and the globals that it needs."""
+    names = _Names(name)
+    lines = [f"def {name}(", *(_line(f"{names.text(v)},", v.comment) for v in inputs), "):"]
     dying: dict[int, list[Variable]] = {}
     kept = {*inputs, *outputs}
     for variable, position in last_reads(statements).items() if frees else ():
@@ -139,13 +143,15 @@ def write_function(
     return Listing("\n".join(lines)), names.bound
 
 
-def compile_function(source: Listing, bound: dict[str, Any]) -> Callable[..., Any]:
+def compile_function(source: Listing, bound: dict[str, Any], name: str) -> Callable[..., Any]:
     exec(compile(source, "<meshwright program>", "exec"), bound)
-    function: Callable[..., Any] = bound["step"]
+    function: Callable[..., Any] = bound[name]
     return function
 
 
 def _code(statement: Statement, names: _Names) -> str:
+    if statement is PAUSE:
+        return "yield"
     function = statement.function
     callee = names.bind(function, statement.name) if statement.name else names.text(function)
     arguments = [names.text(argument) for argument in statement.args]

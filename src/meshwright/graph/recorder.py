@@ -54,6 +54,7 @@ class Recorder(internals.TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.builder = Builder()
         self.scopes = [""]
+        self.is_differentiating = False  # a gradient that forward itself takes is part of forward
         self.refusal: CaptureError | None = None
         self.fakes: list[weakref.ref[Tensor]] = []
         self.input_handles: dict[Value, _Handle] = {}
@@ -183,7 +184,7 @@ class Recorder(internals.TorchDispatchMode):
         scope = self._forward_scopes.get(number, "") if backward else self.scopes[-1]
         self._forward_scopes.setdefault(number, scope)
         draw = self._draw(kwargs) if rule.call.is_random else None
-        values = self.builder.add(rule, inputs, scope, backward, draw)
+        values = self.builder.add(rule, inputs, scope, self.is_differentiating, number, draw)
         parent = self._handle(tensors[0]) if is_view(operator) else None
         for position, (fake, value) in enumerate(zip(results, values, strict=True)):
             if value is not None:

@@ -107,9 +107,23 @@ class Task:
     loss: Callable[..., Any] | None
     mode: Mode
     with_outputs: bool = False
+    precision: torch.dtype | None = None
+    device_type: str = "cpu"
+    loss_scale: Tensor | None = None
 
     def __call__(self, batch: Any) -> tuple[Tensor | None, Any]:
         """The loss, and the module's outputs if they are wanted."""
+        if self.precision is None:
+            return self._run(batch)
+        # With its cache, a weight's gradients would add up in the low precision.
+        with torch.autocast(self.device_type, self.precision, cache_enabled=False):
+            return self._run(batch)
+
+    def scaled(self, loss: Tensor) -> Tensor:
+        """What to differentiate."""
+        return loss if self.loss_scale is None else loss * self.loss_scale
+
+    def _run(self, batch: Any) -> tuple[Tensor | None, Any]:
         labelled = self.loss is not None and self.mode != "predict"
         label = batch
         if isinstance(batch, Mapping):

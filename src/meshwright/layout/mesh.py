@@ -14,6 +14,9 @@ from meshwright.errors import LayoutError
 
 Coordinate = tuple[int, ...]
 
+# The first axis of the mesh of a parameter that some stages of a planned pipeline hold.
+STAGE_AXIS = "pipeline stage"
+
 
 def own_rank() -> int:
     """This process's rank, read without joining the job."""
@@ -78,6 +81,10 @@ class ProcessMesh:
         dropped = {axis for axis, entry in enumerate(index) if not isinstance(entry, slice)}
         names = [name for axis, name in enumerate(self.dim_names) if axis not in dropped]
         return ProcessMesh(part, names or self.dim_names[-1:])
+
+    def tolist(self) -> Any:
+        """The ranks as nested lists."""
+        return self._grid.tolist()
 
     def __contains__(self, rank: int) -> bool:
         return rank in self._coordinates

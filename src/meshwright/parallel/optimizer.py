@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+import inspect
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import SGD, Adam, AdamW, Optimizer, SparseAdam
 
 from meshwright import internals
 from meshwright.comm import job
@@ -18,6 +19,8 @@ from meshwright.rules.bodies import with_strides
 from meshwright.tensor.dist_tensor import DistTensor, from_piece, local_of, stored_layout
 from meshwright.tensor.piece import move
 from meshwright.tensor.resharding import mesh_or_all
+
+_PROBE, _USUAL_COPIES = 256, 2
 
 
 def parameters_of(optimizer: Optimizer | None) -> list[Tensor]:
@@ -31,11 +34,35 @@ def hyperparameters(optimizer: Optimizer | None) -> list[Any]:
     return [{k: v for k, v in group.items() if isinstance(v, plain)} for group in groups]
 
 
-def state_copies(optimizer: Optimizer | None) -> int:
-    """About how many tensors of a parameter's size the optimizer keeps for it."""
-    if isinstance(optimizer, SGD):
-        return int(any(group["momentum"] for group in optimizer.param_groups))
-    return 2 if optimizer else 0
+def state_copies(optimizer: Optimizer | None) -> float:
+    """How many tensors of a matrix's size the optimizer keeps for it."""
+    if optimizer is None:
+        return 0
+    # A step of the user's own class could do anything, so only PyTorch's are tried.
+    if not type(optimizer).__module__.startswith("torch.optim.") or isinstance(
+        optimizer, SparseAdam
+    ):
+        return _USUAL_COPIES
+    groups = dict(zip(map(repr, hyperparameters(optimizer)), optimizer.param_groups, strict=True))
+    return max(_state_after_a_step(optimizer, group) for group in groups.values())
+
+
+def _state_after_a_step(optimizer: Optimizer, group: dict[str, Any]) -> float:
+    matrix = torch.ones(_PROBE, _PROBE, dtype=torch.float32, device="cpu", requires_grad=True)
+    matrix.grad, probe = torch.ones_like(matrix), object.__new__(type(optimizer))
+    settings = {name: value for name, value in group.items() if name != "param_names"}
+    plain = {
+        "lr": 1e-3,
+        "fused": None,
+        "foreach": None,
+        "capturable": False,
+        "differentiable": False,
+    }
+    Optimizer.__init__(probe, [settings | plain | {"params": [matrix]}], dict(optimizer.defaults))
+    with torch.no_grad():
+        inspect.unwrap(type(probe).step)(probe)  # without the hooks
+    kept = [value for value in probe.state[matrix].values() if isinstance(value, Tensor)]
+    return sum(tensor.numel() for tensor in kept if tensor.ndim) / matrix.numel()
 
 
 def add_gradient(parameter: Tensor, local: Tensor) -> None:
@@ -54,10 +81,8 @@ def _sum(one: Tensor, other: Tensor) -> Tensor:
     return other + one if one.is_sparse else one + other  # PyTorch wants the dense one first
 
 
-def clip_gradients(parameters: Iterable[Tensor], limit: float) -> Tensor:
-    """Scale the gradients as `clip_grad_norm_` does, and return their global norm."""
+def global_norm(gradients: Sequence[Tensor]) -> Tensor:
     own = job.current()
-    gradients = [p.grad for p in parameters if p.grad is not None]
     squares = [torch.zeros((), dtype=torch.float64, device=own.device)]
     for gradient in gradients:
         layout = stored_layout(gradient)
@@ -69,11 +94,15 @@ def clip_gradients(parameters: Iterable[Tensor], limit: float) -> Tensor:
             squares.append(torch.linalg.vector_norm(local, dtype=precise).double().square())
     terms = Layout(mesh_or_all(None), (), ["sum"])
     norm = move(torch.stack(squares).sum(), terms, terms.replicated()).sqrt()
+    return norm if any(g.dtype == torch.float64 for g in gradients) else norm.float()
+
+
+def clip(gradients: Sequence[Tensor], norm: Tensor, limit: float) -> None:
+    """Scale the gradients as `clip_grad_norm_` does."""
     scale = (limit / (norm + 1e-6)).clamp(max=1.0)
     if not (scale.is_cpu and scale == 1):
         for gradient in gradients:
             (local_of(gradient) if isinstance(gradient, DistTensor) else gradient).mul_(scale)
-    return norm if any(g.dtype == torch.float64 for g in gradients) else norm.float()
 
 
 @contextlib.contextmanager

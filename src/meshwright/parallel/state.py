@@ -57,12 +57,12 @@ class Residences:
         self._kinds = self._current_kinds()
 
     def _settle(self, tensor: Tensor, at: Residence) -> None:
-        layout = None if at.stored.is_replicated else at.stored
+        is_everywhere = at.stored.is_replicated and at.stored.mesh.size() == job.world_size()
+        layout = None if is_everywhere else at.stored
         if layout is None and not isinstance(tensor, DistTensor):
             return
         if id(tensor) in self._windows:
-            start = window_offset(*at, job.rank()) or 0
-            shard = local_in(tensor, at.stored)
+            start, shard = window_offset(*at, job.rank()) or 0, local_in(tensor, at.stored)
             place = self._windows[id(tensor)].view(-1)[start : start + shard.numel()]
             new: Tensor = from_piece(place.view(shard.shape).copy_(shard), at.stored)
         else:
@@ -121,24 +121,23 @@ class Residences:
 
 def _open_windows(residences: Sequence[tuple[Tensor, Residence]]) -> dict[int, Tensor]:
     """One window per group of ranks that gather together, since no shard may have two owners."""
-    starts, total = [], 0
+    starts, total = {}, 0
     for tensor, (stored, read) in residences:
         place = stored.mesh.coordinate(job.rank())
-        assert place is not None
         apart = [
             axis
             for axis in range(stored.mesh.ndim)
             if stored.signatures[axis] == read.signatures[axis]
         ]
         size = aligned(read.largest * tensor.dtype.itemsize)
-        starts.append((total + size * read.shard_index(place, apart), read.local_shape(place)))
+        if place is not None:
+            start = total + size * read.shard_index(place, apart)
+            starts[id(tensor)] = start, read.local_shape(place), tensor.dtype
         total += size * read.mesh.size(apart)
     if not total:
         return {}
     memory = job.current().transport.share(total)
     return {
-        id(tensor): memory[start : start + math.prod(shape) * tensor.dtype.itemsize]
-        .view(tensor.dtype)
-        .view(shape)
-        for (tensor, _), (start, shape) in zip(residences, starts, strict=True)
+        key: memory[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
+        for key, (start, shape, dtype) in starts.items()
     }

@@ -88,6 +88,10 @@ class Costs:
             seconds += sharded.rule.flops * share / rate * (1 + (device.units - 1) / 2 / tiles)
         return seconds
 
+    def copy(self, size_bytes: float) -> float:
+        """Reading and writing that many bytes."""
+        return self._device.call_seconds + 2 * size_bytes / self._memory_rate
+
     def _spread(self, mesh: ProcessMesh, axes: tuple[int, ...]) -> int:
         """Over how many nodes the most scattered group of ranks along `axes` lies."""
         nodes = np.array(mesh.ranks).reshape(mesh.shape) // self.cluster.per_node
@@ -146,14 +150,17 @@ class Costs:
 
     def residence(self, residence: Residence, value: Value, graph: Graph) -> float:
         """Gathering an input for the step, and updating it afterwards."""
+        gathers = value in graph.state and not self.is_window(residence)
+        seconds = self.route(*residence, value.dtype.itemsize, True) if gathers else 0.0
+        return seconds + self.upkeep(residence, value, graph)
+
+    def upkeep(self, residence: Residence, value: Value, graph: Graph) -> float:
+        """What an input costs outside the step's script: dealing out a batch, or the update."""
         stored, itemsize = residence.stored, value.dtype.itemsize
-        is_state = value in graph.state
-        seconds = (
-            0.0
-            if self.is_window(residence) and is_state
-            else self.route(*residence, itemsize, True)
-        )
-        if is_state and not stored.is_replicated:
+        if value not in graph.state:
+            return self.route(*residence, itemsize, True)
+        seconds = 0.0
+        if not stored.is_replicated:
             seconds += _CALLS_PER_SHARD * self._device.call_seconds
         if value in graph.gradients:
             seconds += _UPDATE_PASSES * stored.largest * itemsize / self._memory_rate

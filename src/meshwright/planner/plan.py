@@ -19,6 +19,14 @@ class ParameterRow(NamedTuple):
     stored: str  # that of it between steps, of its gradient and of its optimizer state
 
 
+class StageRow(NamedTuple):
+    first_rank: int
+    last_rank: int
+    first_module: str
+    last_module: str
+    peak_bytes: int  # of its ranks
+
+
 class TrafficRow(NamedTuple):
     collective: str
     phase: str
@@ -31,6 +39,7 @@ class Plan:
     """`step_seconds` and `peak_bytes` are predictions; an eager plan has none.
 
     `dp` and `tp` count the ranks over which most of the arithmetic splits the batch, or weights.
+    `memory` says what the peak consists of. `recomputed_blocks` is how many, and of how many.
     `gathered` counts the operators that have no rule, and so run whole on every rank.
     """
 
@@ -45,6 +54,14 @@ class Plan:
     alternatives: tuple[Plan, ...] = ()
     eager_reason: str | None = None
     pp: int = 1
+    micro_batches: int = 1
+    schedule: str | None = None
+    interleave: int = 1
+    recompute: str = "none"
+    recomputed_blocks: tuple[int, int] = (0, 0)
+    precision: str | None = None
+    memory: dict[str, int] = field(default_factory=dict)
+    stages: tuple[StageRow, ...] = ()
 
     @property
     def traffic(self) -> list[TrafficRow]:
@@ -56,7 +73,17 @@ class Plan:
 
     @property
     def summary(self) -> str:
-        return f"dp={self.dp}, tp={self.tp}, sharding={self.sharding}"
+        """The fields of `Strategy` that matter here."""
+        is_pipeline, (some, blocks) = self.pp > 1, self.recomputed_blocks
+        optional = {
+            f"micro_batches={self.micro_batches}": self.micro_batches > 1,
+            f"schedule={self.schedule}": is_pipeline and self.schedule,
+            f"interleave={self.interleave}": self.interleave > 1,
+            f"recompute={self.recompute} in {some} of {blocks} blocks": some,
+            f"precision={self.precision}": self.precision,
+        }
+        degrees = [f"dp={self.dp}", f"tp={self.tp}", *[f"pp={self.pp}"] * is_pipeline]
+        return ", ".join([*degrees, f"sharding={self.sharding}", *filter(optional.get, optional)])
 
     def __repr__(self) -> str:
         if self.step_seconds is None or self.peak_bytes is None:
@@ -66,6 +93,15 @@ class Plan:
             f"{bytes_text(self.peak_bytes)} on the fullest rank.",
             self._parameter_table(),
         ]
+        if self.stages:
+            stages = [
+                (at, f"{first} to {last}" if last > first else first, *modules, bytes_text(size))
+                for at, (first, last, *modules, size) in enumerate(self.stages)
+            ]
+            parts.append(table(["stage", "ranks", "from", "to", "peak"], stages))
+        parts.append(
+            table(["at the peak", "size"], [(k, bytes_text(n)) for k, n in self.memory.items()])
+        )
         if self.traffic:
             rows = [(*row[:3], bytes_text(row.received_bytes)) for row in self.traffic]
             parts.append(table(["collective", "phase", "tensors", "received per rank"], rows))

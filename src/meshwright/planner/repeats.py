@@ -26,6 +26,7 @@ class Repeats:
             for match in _INDEX.finditer(value.name)
         )
         self.pattern = functools.cache(self._pattern)
+        self.block = functools.cache(self._block)
         seen: collections.Counter[Hashable] = collections.Counter()
         self._nodes: dict[Node, Hashable] = {}
         for node in graph.nodes:
@@ -35,6 +36,11 @@ class Repeats:
 
     def _pattern(self, name: str) -> str:
         return _INDEX.sub(lambda at: "*" if self._matrices[name[: at.end()]] > 1 else at[0], name)
+
+    def _block(self, scope: str) -> str | None:
+        """The innermost block that a module lies in."""
+        prefixes = [scope[: match.end()] for match in _INDEX.finditer(scope)]
+        return next((prefix for prefix in prefixes[::-1] if self._matrices[prefix] > 1), None)
 
     def of_node(self, node: Node) -> Hashable:
         """Equal for nodes that play the same part in their blocks."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,21 +14,19 @@ from meshwright.graph.graph import Graph, Node, Value
 from meshwright.layout.layout import AxisState, Layout, Split
 from meshwright.layout.mesh import ProcessMesh
 from meshwright.planner.assignment import Assignment
-from meshwright.planner.costs import Costs, Residence
-from meshwright.planner.factors import Factors, sample_splits
-from meshwright.planner.repeats import Repeats
+from meshwright.planner.costs import Residence
+from meshwright.planner.decisions import Candidate, Role
+from meshwright.planner.division import Division
+from meshwright.planner.factors import sample_splits
+from meshwright.planner.parts import respects
 from meshwright.planner.solver import Problem, solve
-from meshwright.rules.choice import Option, Sharded, carries
+from meshwright.planner.workload import Workload
+from meshwright.rules.choice import Cut, Option, Sharded, carries
+from meshwright.rules.mutation import is_view
 from meshwright.rules.rule import Rule
 
-# "dp": the batch is split. "tp": products with a weight are split. None: either, node by node.
-Role = Literal["dp", "tp"] | None
-
-
-class Candidate(NamedTuple):
-    mesh: ProcessMesh
-    roles: tuple[Role, ...]
-    sharding: int | None
+_FRUGAL_PASSES = 30  # to hold a byte is then as bad as to copy it this often
+_FORBIDDEN_SECONDS = 1e3
 
 
 class _End(NamedTuple):
@@ -40,19 +38,27 @@ class _End(NamedTuple):
 
 
 class Space:
-    """`fixed` holds the inputs whose residence is settled; the others are the planner's."""
+    """In micro-batches, the samples may be split along `sample_axis` alone.
+
+    With `frugal`, the bytes that stay until backward or longer have a price.
+    """
 
     def __init__(
         self,
-        graph: Graph,
-        factors: Factors,
-        repeats: Repeats,
-        costs: Costs,
+        workload: Workload,
         candidate: Candidate,
-        fixed: Mapping[Value, Residence],
+        division: Division,
+        sample_axis: int | None,
+        frugal: bool,
     ) -> None:
-        self._graph, self._factors, self._costs, self._fixed = graph, factors, costs, fixed
-        self._mesh, self._roles, self._sharding = candidate
+        graph, repeats = workload.graph, workload.repeats
+        self._graph, self._factors, self._costs = graph, workload.factors, workload.costs
+        self._mesh, self._roles, self._sharding, _ = candidate
+        self._fixed = {value: _on(self._mesh, at) for value, at in workload.fixed.items()}
+        self._division, self._sample_axis = division, sample_axis
+        self._state_copies = workload.state_copies
+        self._price = _FRUGAL_PASSES * (self._costs.copy(1 << 30) / (1 << 30)) * frugal
+        self._saved = _saved_for_backward(graph) if frugal else set()
         self._problem = Problem()
         self._variables: dict[Hashable, int] = {}
         self._choices = functools.cache(self._price_choices)
@@ -66,12 +72,20 @@ class Space:
             self._add_node(node, repeats.of_node(node))
         self._add_outputs()
         # Repeated blocks give the same edges again and again; they are priced once and counted.
+        narrow = {
+            v for v, of in graph.gradient_values().items() if v.dtype.itemsize < of.dtype.itemsize
+        }
         links = collections.Counter(
-            (self._sources[value], tuple(dict.fromkeys(uses)), value.dtype.itemsize)
+            (
+                self._sources[value],
+                tuple(dict.fromkeys(uses)),
+                value.dtype.itemsize,
+                value in narrow,
+            )
             for value, uses in self._uses.items()
         )
-        for (source, uses, itemsize), count in links.items():
-            self._connect(source, uses, itemsize, count)
+        for link, count in links.items():
+            self._connect(*link, count)
 
     def solve(self) -> Assignment:
         picks = solve(self._problem).picks
@@ -89,7 +103,7 @@ class Space:
         return self._variables[key]
 
     def _add_node(self, node: Node, part: Hashable) -> None:
-        options = tuple(self._options(node, role) for role in self._roles)
+        options = tuple(self._options(node, axis) for axis in range(self._mesh.ndim))
         choices, seconds, layouts = self._choices(node.rule, options)
         variable = self._variable((part, options), seconds)
         self._nodes[node] = variable, choices
@@ -98,19 +112,28 @@ class Space:
         for output, given in zip(node.outputs, layouts[len(node.inputs) :], strict=True):
             if output is not None:
                 self._sources[output] = _End(variable, given)
+                if output in self._saved:
+                    sizes = np.array([layout.largest * output.dtype.itemsize for layout in given])
+                    self._problem.add_cost(variable, self._price * sizes)
 
-    def _options(self, node: Node, role: Role) -> tuple[Option, ...]:
-        factors = self._factors
+    def _options(self, node: Node, axis: int) -> tuple[Option, ...]:
+        factors, role, part = self._factors, self._roles[axis], self._division.cuts.get(node)
         if node.rule.pin is not None:
             return (None,)
-        samples = sorted(factors.samples.cuts[node])
+
+        def allows(cut: Cut) -> bool:
+            return not part or (respects(cut, part) and (cut != part or axis == self._sample_axis))
+
+        samples = sorted(filter(allows, factors.samples.cuts[node]))
         others: tuple[Option, ...] = (None, *carries(node.rule))
         if role == "dp":
             return tuple(samples) or others
         of_weight = factors.weight_cuts(node)
         if role == "tp" and of_weight:
             return tuple(sorted(of_weight, key=lambda cut: cut[:3]))
-        cuts = sorted(factors.all.cuts[node], key=lambda cut: (cut not in samples, cut[:3]))
+        cuts = sorted(
+            filter(allows, factors.all.cuts[node]), key=lambda cut: (cut not in samples, cut[:3])
+        )
         return tuple(cuts) if of_weight else (*others, *cuts)
 
     def _price_choices(
@@ -139,6 +162,10 @@ class Space:
             dealt = Layout(self._mesh, value.shape, [split] * self._mesh.ndim)
             options = [Residence(dealt, layout) for layout in layouts]
         seconds = [self._costs.residence(option, value, self._graph) for option in options]
+        if self._price:
+            copies = 1 + (1 + self._state_copies) * (value in self._graph.gradients)
+            sizes = [copies * at.stored.largest * value.dtype.itemsize for at in options]
+            seconds = [each + self._price * size for each, size in zip(seconds, sizes, strict=True)]
         variable = self._variable((part, tuple(options)), seconds)
         self._inputs[value] = variable, options
         self._sources[value] = _End(variable, tuple(option.read for option in options))
@@ -180,17 +207,23 @@ class Space:
             variable, options = self._inputs[target]
             self._uses[value].append(_End(variable, tuple(o.stored for o in options), fused=True))
 
-    def _connect(self, source: _End, uses: Sequence[_End], itemsize: int, count: int) -> None:
+    def _connect(
+        self, source: _End, uses: Sequence[_End], itemsize: int, is_narrow: bool, count: int
+    ) -> None:
+        """A gradient that `is_narrow` is reduced only after its cast to the parameter's dtype."""
         if len(uses) > 1:
             # A reshard that several uses share is paid once: they all draw on one offered layout.
             offered = tuple(
                 dict.fromkeys(itertools.chain(source.layouts, *(u.layouts for u in uses)))
             )
             hub = _End(self._problem.add_variable(len(offered)), offered)
-            self._connect(source, [hub], itemsize, count)
+            self._connect(source, [hub], itemsize, is_narrow, count)
             source = hub
         for use in uses:
             table = self._costs.table(source.layouts, use.layouts, itemsize, use.fused)
+            if is_narrow:
+                reduces = [[_reduces(s, t) for t in use.layouts] for s in source.layouts]
+                table = table + _FORBIDDEN_SECONDS * np.array(reduces)
             self._problem.add_edge(source.variable, use.variable, count * table)
 
 
@@ -206,3 +239,24 @@ def shard_further(layout: Layout, axes: Sequence[int]) -> Layout:
     dim = next((dim for dim, size in enumerate(rest) if size >= ranks), rest.index(max(rest)))
     further = layout.replace(dict.fromkeys(axes, Split(dim, reached[dim], rest[dim])))
     return further if rest[dim] > 1 and further.is_valid else layout
+
+
+def _on(mesh: ProcessMesh, residence: Residence) -> Residence:
+    """A replicated input suits every mesh."""
+    if residence.stored.mesh == mesh:
+        return residence
+    whole = Layout(mesh, residence.stored.shape)
+    return Residence(whole, whole)
+
+
+def _saved_for_backward(graph: Graph) -> set[Value]:
+    saved = {value for node in graph.nodes if node.backward for value in node.inputs}
+    for node in reversed(graph.nodes):
+        if is_view(node.call.operator) and not saved.isdisjoint(node.outputs):
+            saved.difference_update(node.outputs)
+            saved.add(node.inputs[0])
+    return {value for value in saved if value.producer and not value.producer.backward}
+
+
+def _reduces(source: Layout, target: Layout) -> bool:
+    return any(target.states[axis] != owed for axis, owed in source.partial.items())

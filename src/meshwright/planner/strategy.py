@@ -6,31 +6,51 @@ import dataclasses
 import difflib
 import math
 import numbers
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from meshwright.errors import StrategyError, UnknownOptionError
+from meshwright.planner.units import parse_bytes
+from meshwright.schedule.actions import SCHEDULES
+
+_DEGREES = ("dp", "tp", "pp")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Strategy:
     """`None` leaves a choice to the planner.
 
     dp: the batch is split over this many ranks.
     tp: matrix products with a weight are split over this many ranks.
-    sharding: 0 keeps parameters, gradients and optimizer state whole along `dp`; 1 to 3 split them.
+    pp: the model is cut into a pipeline over this many groups of ranks.
+    sharding: along `dp`, 1 splits the optimizer's state, 2 the gradients too, 3 the parameters too.
+    fuse_broadcast_MB: how much of the parameters is gathered at a time.
+    micro_batches: a rank's share of the batch is run in this many parts, before the one update.
+    schedule, interleave: the order of a pipeline's work, and the number of stages on each rank.
+    recompute: which activations backward computes again, so that forward need not keep them.
+    precision: mixed precision with float32 master weights. It is never the planner's choice.
     clip_grad_norm: scale the gradients so that their global norm is at most this.
+    memory_limit: on the tensors of one device, in bytes or as "70GiB".
     capture: "auto" runs a model that cannot be captured eagerly; "required" makes that an error;
         "off" always runs eagerly.
 
-    >>> Strategy(dp=2, tp=2).degrees(4)
-    [(2, 2)]
+    >>> Strategy(dp=2, tp=2).degrees(8)
+    [(2, 2, 2)]
     """
 
     dp: int | None = None
     tp: int | None = None
+    pp: int | None = None
     sharding: int | None = None
+    fuse_broadcast_MB: float = 32
+    micro_batches: int | None = None
+    schedule: Literal["gpipe", "1f1b", "interleaved", "zero-bubble"] | None = None
+    interleave: int | None = None
+    recompute: Literal["none", "selective", "full"] | None = None
+    precision: Literal["bf16", "fp16"] | None = None
     clip_grad_norm: float | None = None
+    memory_limit: int | float | str | None = None
     capture: Literal["auto", "required", "off"] = "auto"
 
     def __new__(cls, *_: Any, **options: Any) -> Strategy:
@@ -45,36 +65,78 @@ class Strategy:
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        for name in "dp", "tp":
-            degree = getattr(self, name)
-            self._require(name, _is(degree, numbers.Integral) and degree >= 1, "a number of ranks")
+        for name in *_DEGREES, "micro_batches", "interleave":
+            count = getattr(self, name)
+            self._require(
+                name, _is(count, numbers.Integral) and count >= 1, "a whole number from 1"
+            )
         self._require(
             "sharding", _is(self.sharding, int) and self.sharding in range(4), "0, 1, 2, 3"
         )
-        limit: Any = self.clip_grad_norm
-        self._require("clip_grad_norm", _is(limit, numbers.Real) and limit > 0, "a positive number")
-        if self.capture not in ("auto", "required", "off"):
-            raise StrategyError(f"capture is {self.capture!r}.\nUse 'auto', 'required' or 'off'.")
+        for name in "clip_grad_norm", "fuse_broadcast_MB":
+            amount = getattr(self, name)
+            self._require(name, _is(amount, numbers.Real) and amount > 0, "a positive number")
+        self._require_among("schedule", SCHEDULES)
+        self._require_among("recompute", ("none", "selective", "full"))
+        self._require_among("precision", ("bf16", "fp16"))
+        self._require_among("capture", ("auto", "required", "off"))
+        self._require("memory_limit", bool(self.limit_bytes), "a number of bytes, such as '70GiB',")
 
     def _require(self, name: str, valid: bool, expected: str) -> None:
-        if getattr(self, name) is not None and not valid:
-            raise StrategyError(f"{name} is {getattr(self, name)!r}.\nUse {expected} or None.")
+        value = getattr(self, name)
+        may_be_none = getattr(Strategy, name) is None
+        if not valid and not (value is None and may_be_none):
+            raise StrategyError(f"{name} is {value!r}.\nUse {expected}{' or None' * may_be_none}.")
 
-    def degrees(self, ranks: int) -> list[tuple[int, int]]:
-        """The pairs (dp, tp) that use all the ranks and agree with the pins."""
-        pairs = [(dp, ranks // dp) for dp in range(ranks, 0, -1) if ranks % dp == 0]
-        fitting = [(dp, tp) for dp, tp in pairs if self.dp in (None, dp) and self.tp in (None, tp)]
+    def _require_among(self, name: str, values: Collection[str]) -> None:
+        *others, last = map(repr, values)
+        value, joint = getattr(self, name), ", " if getattr(Strategy, name) is None else " or "
+        self._require(name, _is(value, str) and value in values, ", ".join(others) + joint + last)
+
+    @property
+    def limit_bytes(self) -> int | None:
+        """`memory_limit` as a number."""
+        limit: Any = self.memory_limit
+        limit = parse_bytes(limit) if isinstance(limit, str) else limit
+        return int(limit) if _is(limit, numbers.Real) and 1 <= limit < math.inf else None
+
+    def degrees(self, ranks: int) -> list[tuple[int, int, int]]:
+        """The triples (dp, tp, pp) that use all the ranks and agree with the pins."""
+        divisors = [number for number in range(1, ranks + 1) if ranks % number == 0]
+        triples = [
+            (ranks // (tp * pp), tp, pp)
+            for pp in divisors
+            for tp in divisors
+            if ranks % (tp * pp) == 0
+        ]
+        pins = {name: pin for name in _DEGREES if (pin := getattr(self, name))}
+        fitting = [
+            triple
+            for triple in triples
+            if all(pins.get(name, at) == at for name, at in zip(_DEGREES, triple, strict=True))
+        ]
         if not fitting:
-            pins = {name: pin for name in ("dp", "tp") if (pin := getattr(self, name))}
-            choices = "; ".join(f"dp={dp}, tp={tp}" for dp, tp in pairs)
+            choices = "; ".join("dp={}, tp={}, pp={}".format(*triple) for triple in triples[:8])
             raise StrategyError(
                 f"{', '.join(f'{name}={pin}' for name, pin in pins.items())} does not fit a job of "
-                f"{ranks} {'rank' if ranks == 1 else 'ranks'}: dp times tp must equal that.\n"
-                f"Use one of: {choices}. Or start the script with: meshwright run -n "
+                f"{ranks} {'rank' if ranks == 1 else 'ranks'}: dp times tp times pp must equal "
+                f"that.\nUse, for one: {choices}. Or start the script with: meshwright run -n "
                 f"{math.prod(pins.values())}."
             )
         # Sharding is along dp, so a pin of it asks for such an axis.
-        return [pair for pair in fitting if pair[0] > 1 or not self.sharding] or fitting
+        return [triple for triple in fitting if triple[0] > 1 or not self.sharding] or fitting
+
+    def needs_graph(self, ranks: int) -> str | None:
+        """A pin that a model cannot honour if it runs eagerly."""
+        _, tp, pp = self.degrees(ranks)[0]
+        pins = {
+            f"pp={pp}": pp > 1,
+            f"tp={tp}": tp > 1,
+            f"micro_batches={self.micro_batches}": (self.micro_batches or 1) > 1,
+            f"recompute={self.recompute!r}": self.recompute not in (None, "none"),
+            f"memory_limit={self.memory_limit!r}": self.memory_limit is not None,
+        }
+        return next((text for text, holds in pins.items() if holds), None)
 
 
 def _is(value: object, kind: type) -> bool:

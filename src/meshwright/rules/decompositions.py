@@ -13,7 +13,7 @@ from meshwright import internals
 from meshwright.internals import Operator
 from meshwright.rules.bodies import is_dense
 from meshwright.rules.call import Operand, is_random, named_arguments
-from meshwright.rules.losses import MEAN, SUM
+from meshwright.rules.losses import MEAN, NONE
 from meshwright.rules.rule import aten, builder_for
 from meshwright.structure import map_arguments
 
@@ -58,15 +58,21 @@ def _precise(tensor: Tensor) -> Tensor:
 
 
 def _mean_of_labels(operator: Operator) -> Decomposition:
-    """Ranks hold different numbers of ignored labels, so the sum and the count add up apart."""
+    """Ranks and micro-batches hold different numbers of ignored labels, so the sum and the count
+    add up apart. The count needs the labels alone, and so is known before any micro-batch runs.
+    """
 
     def mean(scores: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int) -> Any:
-        if reduction != MEAN or scores.ndim == 1:
+        if reduction == NONE or scores.ndim == 1:
             return NotImplemented
+        losses, counted = operator(scores, target, weight, NONE, ignored)[0], target != ignored
+        shares = counted if weight is None else _precise(weight)[target * counted] * counted
         # Half precision would overflow in the sum, and miscount.
-        weight = None if weight is None else _precise(weight)
-        total, count = operator(_precise(scores), target, weight, SUM, ignored)
-        return (total / count).to(scores.dtype), count.to(scores.dtype)
+        total = _precise(losses).sum()
+        count = shares.sum(dtype=total.dtype)
+        return (total / count if reduction == MEAN else total).to(scores.dtype), count.to(
+            scores.dtype
+        )
 
     return mean
 

@@ -30,13 +30,11 @@ def elementwise_loss(call: Call) -> Rule:
 def negative_log_likelihood(call: Call) -> Rule | None:
     """The mean arrives as a sum and a count: see `decompositions`."""
     forward = call.name.endswith("forward")
-    if call["self"].ndim == 1 or (forward and call["reduction"] == MEAN):
+    if call["self"].ndim == 1 or (forward and call["reduction"] != NONE):
         return None
     samples = numbered(call["target"].ndim)
     scores = [samples[0], None, *samples[1:]]
     inputs: dict[str, Dimensions] = {"self": scores, "target": samples, "grad_output": samples}
     if not forward:
         return Rule(call, inputs, [scores])
-    if call["reduction"] == NONE:
-        return Rule(call, inputs, [samples], spare=(1,))
-    return Rule(call, inputs, [], reduced=samples)
+    return Rule(call, inputs, [samples], spare=(1,))

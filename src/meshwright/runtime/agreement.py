@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from typing import Any, TypeVar
 
 from meshwright.comm import job
@@ -16,7 +15,7 @@ News = TypeVar("News")
 
 
 def agree(
-    task: Task, batch: Batch, signature: Hashable, settings: Any, news: News, is_new: bool
+    task: Task, batch: Batch, signature: int, settings: Any, news: News, is_new: bool
 ) -> list[News]:
     """Raise unless the ranks hold one batch and the same `settings`. Returns each rank's `news`."""
     own = job.current()
@@ -25,7 +24,7 @@ def agree(
     plain = [tensor for tensor in batch.tensors if not isinstance(tensor, DistTensor)]
     # Reading a GPU's memory would make every step wait for it.
     content = data_digest(plain) if own.device.type == "cpu" or is_new else None
-    claim = (derive_seed(signature), content), derive_seed(settings), news
+    claim = (signature, content), derive_seed(settings), news
     claims = own.transport.gather_objects(claim, "begin a step")
     for rank, (other_batch, other_settings, _) in enumerate(claims):
         if other_batch != claims[0][0]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import inspect
+import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
@@ -22,6 +24,7 @@ from meshwright.parallel import optimizer as updates
 from meshwright.parallel.replicas import Replicas
 from meshwright.planner.plan import Plan
 from meshwright.planner.strategy import Strategy
+from meshwright.runtime import precision, timeline
 from meshwright.runtime.engine import Engine
 from meshwright.runtime.planning import Planning
 from meshwright.runtime.program import Outcome, Program
@@ -56,6 +59,7 @@ class DistModel:
         self._engine = Engine(
             Planning(strategy, self._parameters, updates.state_copies(optimizer), names), replicas
         )
+        self._scale = precision.LossScale() if strategy.precision == "fp16" else None
         self._ledger: Ledger | None = None
         self._example: Any = None  # a batch to capture other modes with
         self._label: tuple[int, Any] | None = (
@@ -100,16 +104,17 @@ class DistModel:
         """
         transport, parameters = job.current().transport, self._parameters()
         self._ledger = collections.Counter()
-        with transport.together(), recording(self._ledger):
+        with transport.together(), recording(self._ledger), timeline.span(self.mode):
             given = _one_batch(batch, named)
-            task = Task(self.module, self.loss, self.mode, outputs and self.mode != "predict")
+            task = self._task(self.mode, outputs and self.mode != "predict")
             if not self._replicas.knows(parameters):
                 self._replicas.adopt(model_state(self.module, self.loss, self.optimizer))
             settings = {"update": update, "groups": updates.hyperparameters(self.optimizer)}
             outcome = self._engine.run(task, self._batch(given, self.mode), parameters, settings)
             # From here on no rank reads a parameter, and none has failed.
             transport.barrier("end a step")
-            self._apply(outcome, parameters, update)
+            with timeline.span("update", "compute"):
+                self._apply(outcome, parameters, update)
             transport.barrier("end an update")
         self._replicas.mark(parameters)
         self._follow_plan()
@@ -117,6 +122,13 @@ class DistModel:
         if self.mode == "predict":
             return outcome.outputs
         return (outcome.loss, outcome.outputs) if outputs else outcome.loss
+
+    def _task(self, mode: Mode, with_outputs: bool = False) -> Task:
+        dtype = precision.DTYPES.get(self.strategy.precision or "")
+        if dtype is not None and self.optimizer is not None:
+            precision.widen(self._parameters(), self.optimizer)
+        scale = self._scale.tensor if self._scale else None
+        return Task(self.module, self.loss, mode, with_outputs, dtype, job.device().type, scale)
 
     def _remember(self, batch: Any, labelled: bool) -> None:
         if labelled or self._example is None:
@@ -128,16 +140,29 @@ class DistModel:
         with torch.no_grad():
             for target, value in outcome.writes:
                 store(target, value)
-            for parameter, gradient in outcome.gradients:
+            while outcome.gradients:  # each is freed as soon as it has been added
+                parameter, gradient = outcome.gradients.pop()
+                if self._scale is not None:
+                    gradient = gradient.div_(self._scale.value)
                 updates.add_gradient(parameter, gradient)
         if self.mode != "train" or not update or self.optimizer is None:
             return
-        if self.strategy.clip_grad_norm is not None:
-            self.grad_norm = updates.clip_gradients(parameters, self.strategy.clip_grad_norm)
-        with updates.prepared(self.optimizer):
-            self.optimizer.step()
+        if self._vet([p.grad for p in parameters if p.grad is not None]):
+            with updates.prepared(self.optimizer):
+                self.optimizer.step()
         for parameter in parameters:
             parameter.grad = None
+
+    def _vet(self, gradients: list[Tensor]) -> bool:
+        """Clip the gradients. False if they have overflowed, and the update is to be skipped."""
+        limit = self.strategy.clip_grad_norm
+        if limit is None and self._scale is None:
+            return True
+        norm = updates.global_norm(gradients)
+        if limit is not None:
+            self.grad_norm = norm
+            updates.clip(gradients, norm, limit)
+        return self._scale is None or self._scale.allows_update(norm)
 
     def _parameters(self) -> list[Tensor]:
         own = self.loss.parameters() if isinstance(self.loss, torch.nn.Module) else ()
@@ -161,7 +186,7 @@ class DistModel:
     def _prepare(self, mode: Mode) -> Program | None:
         transport = job.current().transport
         with transport.together():
-            task = Task(self.module, self.loss, mode)
+            task = self._task(mode)
             program = self._engine.prepare(task, self._batch(self._example, mode))
             transport.barrier("prepare")
         self._follow_plan()
@@ -169,7 +194,7 @@ class DistModel:
 
     def _follow_plan(self) -> None:
         if self._loader is not None:
-            self._loader.mesh = self._engine.planning.candidate.mesh
+            self._loader.mesh = self._engine.planning.places.everywhere
 
     @property
     def plan(self) -> Plan:
@@ -178,6 +203,31 @@ class DistModel:
         if plan is None:
             raise ModeError(_NO_BATCH_YET)
         return plan
+
+    @property
+    def loss_scale(self) -> float | None:
+        """Under `precision="fp16"`, what the loss is multiplied by before backward."""
+        return self._scale.value if self._scale else None
+
+    def timeline(self, path: str | os.PathLike[str]) -> contextlib.AbstractContextManager[None]:
+        """The steps within the block, on all ranks, go to one trace that Perfetto opens."""
+        return timeline.recording(path)
+
+    def run_state(self) -> dict[str, Any]:
+        """What a checkpoint holds beside the tensors, so that a resumed run has the same bits."""
+        scale = self._scale and [self._scale.value, self._scale.good_steps]
+        return {"job": self._job(), "loss_scale": scale, **self._engine.state()}
+
+    def load_run_state(self, state: dict[str, Any]) -> None:
+        """The plan holds only for the same ranks and strategy; the loss scale for any."""
+        if self._scale is not None and state["loss_scale"] is not None:
+            self._scale.set(*state["loss_scale"])
+        if state["job"] == self._job():
+            self._engine.resume(state)
+
+    def _job(self) -> str:
+        own = job.current()
+        return f"{own.size} ranks on {own.device.type} by {own.transport.name}: {self.strategy}"
 
     @property
     def ledger(self) -> Ledger:

@@ -71,7 +71,7 @@ class EagerStep:
                     loss, outputs = task(batch.build(inputs))
                 if task.mode == "train" and loss is not None:
                     with torch.autocast(loss.device.type, enabled=False):
-                        torch.autograd.backward(loss)
+                        torch.autograd.backward(task.scaled(loss))
             gradients = self._finish([(p, p.grad) for p in trained if p.grad is not None])
             pairs = zip(trained, earlier, strict=True)
             earlier = [None if user_hooks(p) else kept for p, kept in pairs]

@@ -16,6 +16,9 @@ from meshwright.errors import BatchError, CaptureError, EagerWarning, ModelError
 from meshwright.graph.capture import Captured, SettlingError, UnexplainedError, capture, rehearse
 from meshwright.graph.task import Batch, Task
 from meshwright.parallel.replicas import Replicas
+from meshwright.planner.decisions import Decisions
+from meshwright.randomness import derive_seed
+from meshwright.runtime import timeline
 from meshwright.runtime.agreement import agree
 from meshwright.runtime.planning import Planning
 from meshwright.runtime.program import Outcome, Program
@@ -35,6 +38,7 @@ class _History:
     misses: int = 0
     patience: int = 0  # how many steps without a program run eagerly before the next capture
     checked: bool = False
+    was_captured: bool = False  # in the run that this one resumes
 
 
 class Engine:
@@ -43,7 +47,7 @@ class Engine:
         self.latest: dict[str, Program] = {}  # by mode
         self.refusals: dict[str, str] = {}  # why a mode cannot be captured
         self.counts: collections.Counter[str] = collections.Counter()
-        self._histories: dict[Hashable, _History] = {}
+        self._histories: dict[int, _History] = {}  # by the signature's hash
         self._programs: collections.deque[tuple[_History, Program]] = collections.deque()
         self._settling: set[str] = set()
         self._has_warned = False
@@ -53,7 +57,8 @@ class Engine:
         program = self.prepare(task, batch, parameters, settings)
         try:
             if program is None:
-                outcome = self.planning.eager_step(task, batch, parameters)
+                with timeline.span("eager step", "compute"):
+                    outcome = self.planning.eager_step(task, batch, parameters)
             else:
                 outcome = program(batch, self.planning.placement)
         except Exception as error:
@@ -79,7 +84,12 @@ class Engine:
         if self.planning.forget_if_disturbed():
             self.refusals.clear()
         self._forget_moved_programs()
-        signature = (task.mode, task.with_outputs, _autocast(), *batch.signature)
+        # Under a limit, a step needs room for the gradients that earlier ones have left.
+        is_limited = self.planning.strategy.memory_limit is not None
+        accumulates = is_limited and any(parameter.grad is not None for parameter in parameters)
+        signature = derive_seed(
+            task.mode, task.with_outputs, _autocast(), accumulates, *batch.signature
+        )
         history = self._history(signature, task.mode)
         found = next((at for at, p in enumerate(history.programs) if p.captured.holds()), None)
         writes = self._replicas.writes(parameters)
@@ -94,12 +104,31 @@ class Engine:
         history.misses += 1
         if self.planning.strategy.capture == "off":
             self._refuse(task, "capture is off", announce=False)
-        required = self.planning.strategy.capture == "required"
+        required = self.planning.strategy.capture == "required" or self.planning.needs_programs
+        required, history.was_captured = required or history.was_captured, False
         if task.mode in self.refusals or (
             history.misses <= history.patience and unanimous and not required
         ):
             return None
-        return self._capture(task, batch, history)
+        return self._capture(task, batch, history, accumulates)
+
+    def state(self) -> dict[str, Any]:
+        """What decides how later steps run. Eager and captured ones round and draw differently."""
+        decisions = self.planning.placed_by
+        return {
+            "decisions": decisions and decisions.to_json(),
+            "signatures": [
+                [f"{key:x}", h.misses, h.patience, bool(h.programs) or h.was_captured]
+                for key, h in self._histories.items()
+            ],
+        }
+
+    def resume(self, state: dict[str, Any]) -> None:
+        if state["decisions"] is not None:
+            self.planning.resume(Decisions.from_json(state["decisions"]))
+        for key, *saved in state["signatures"]:
+            history = self._histories.setdefault(int(key, 16), _History())
+            history.misses, history.patience, history.was_captured = saved
 
     def _forget_moved_programs(self) -> None:
         """A program holds for the layouts in which the parameters were when it was made."""
@@ -110,7 +139,7 @@ class Engine:
             self._programs.clear()
             self.latest.clear()
 
-    def _history(self, signature: Hashable, mode: str) -> _History:
+    def _history(self, signature: int, mode: str) -> _History:
         if signature not in self._histories:
             if len(self._histories) >= _SIGNATURES_KEPT:
                 self._histories = {key: h for key, h in self._histories.items() if h.programs}
@@ -119,7 +148,9 @@ class Engine:
             self._histories[signature] = _History(patience=patience)
         return self._histories[signature]
 
-    def _capture(self, task: Task, batch: Batch, history: _History) -> Program | None:
+    def _capture(
+        self, task: Task, batch: Batch, history: _History, accumulates: bool
+    ) -> Program | None:
         transport = job.current().transport
         captured: Captured | CaptureError
         try:
@@ -132,7 +163,8 @@ class Engine:
         if isinstance(refusal, UnexplainedError):
             rehearse(task, batch)
             transport.barrier("rehearse")
-        if isinstance(refusal, SettlingError) and task.mode not in self._settling:
+        may_settle = task.mode not in self._settling and self.planning.strategy.memory_limit is None
+        if isinstance(refusal, SettlingError) and may_settle:
             self._settling.add(task.mode)
             self.planning.plan_eagerly(str(refusal), mode=None)
             history.misses = 0
@@ -150,7 +182,7 @@ class Engine:
         self._replicas.adopt(
             {f"{value.name} (input {at})": tensor for at, (value, tensor) in state}
         )
-        program = self.planning.compile(captured, task.mode)
+        program = self.planning.compile(captured, task.mode, accumulates)
         self._forget_moved_programs()
         self.latest[task.mode] = program
         # State that changes all the time would otherwise be captured again at every step.
@@ -170,10 +202,9 @@ class Engine:
                 f"The model cannot be captured: {reason}\n"
                 "Change that, or let it run eagerly with Strategy(capture='auto')."
             )
-        if (strategy.tp or 1) > 1 or (strategy.dp or job.world_size()) < job.world_size():
+        if pin := strategy.needs_graph(job.world_size()):
             raise StrategyError(
-                f"tp={strategy.degrees(job.world_size())[0][1]} needs a captured model, but this "
-                f"one runs eagerly: {reason}\n"
+                f"{pin} needs a captured model, but this one runs eagerly: {reason}\n"
                 "Remove the pin: an eager model splits its batch, and can shard its state."
             )
         if task.mode not in self.refusals:

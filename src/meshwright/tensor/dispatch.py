@@ -13,15 +13,25 @@ from torch import Tensor
 from meshwright import internals
 from meshwright.errors import OperatorError
 from meshwright.internals import Operator
+from meshwright.layout.layout import Layout
+from meshwright.layout.mesh import STAGE_AXIS
 from meshwright.rules.call import named_arguments
 from meshwright.rules.choice import Whole, rule_for
 from meshwright.rules.decompositions import decompose, may_decompose
 from meshwright.rules.elementwise import ignores_first_input
 from meshwright.rules.mutation import is_view, pure_variant, run_pure, spell_out, written
 from meshwright.rules.rule import aten
-from meshwright.structure import find_arguments
+from meshwright.structure import find_arguments, map_arguments
 from meshwright.tensor import views
-from meshwright.tensor.dist_tensor import DistTensor, gradient_layout, layout_of, whole, wrap
+from meshwright.tensor.dist_tensor import (
+    DistTensor,
+    from_piece,
+    gradient_layout,
+    layout_of,
+    local_in,
+    whole,
+    wrap,
+)
 from meshwright.tensor.gathered import run_gathered, store
 from meshwright.tensor.lists import is_list_operator, run_lists
 from meshwright.tensor.operation import Operation, Runner, common_mesh, describe
@@ -136,6 +146,8 @@ def _runner(
     meshes = {tensor.process_mesh for tensor in tensors if isinstance(tensor, DistTensor)}
     if operator is aten.stack.default and len(meshes) > 1 and not tensors[0].ndim:
         return _stack_numbers
+    if len(meshes) > 1 and any(mesh.dim_names[0] == STAGE_AXIS for mesh in meshes):
+        return functools.partial(_across_stages, operator)
     mesh = common_mesh(operator, tensors)
     gathered = functools.partial(run_gathered, operator)
     call = describe(operator, args, kwargs)
@@ -161,6 +173,27 @@ def _runner(
         if sharded and (sharded.inputs[0] is given[0] or ignores_first_input(sharded.rule.call)):
             return Operation(sharded, [sharded.inputs[0], *given[1:]], device, in_place=operator)
     return functools.partial(_compute_and_store, operator)
+
+
+def _across_stages(
+    operator: Operator, tensors: list[Tensor], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    """A pipelined module that is called eagerly: the operands go to where the largest one is."""
+    if written(operator) and pure_variant(operator):
+        return _compute_and_store(operator, tensors, args, kwargs)
+    distributed = [tensor for tensor in tensors if isinstance(tensor, DistTensor)]
+    mesh = max(distributed, key=Tensor.numel).process_mesh
+
+    def moved(tensor: DistTensor) -> Tensor:
+        layout = Layout(mesh, tensor.shape)
+        return (
+            tensor if tensor.process_mesh == mesh else from_piece(local_in(tensor, layout), layout)
+        )
+
+    if written(operator):
+        common_mesh(operator, tensors)
+    args, kwargs = map_arguments((args, kwargs), DistTensor, moved)
+    return operator(*args, **kwargs)
 
 
 def _compute_and_store(

@@ -1,0 +1,101 @@
+"""One way to run a step, worked out in full: its script, its time and its memory."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+
+from meshwright.graph.graph import Value
+from meshwright.planner import script as names
+from meshwright.planner.assignment import Assignment
+from meshwright.planner.decisions import Arrangement, Candidate, Decisions
+from meshwright.planner.memory import Profile, Usage
+from meshwright.planner.scripting import write_script
+from meshwright.planner.timing import Timing
+from meshwright.planner.workload import Workload
+from meshwright.schedule.simulator import Lists, action_lists
+
+_UNFORESEEN = 1.02  # small tensors within kernels, and copies that odd strides force
+_UPDATE_COPIES = 2  # of one parameter, that an optimizer without a fused kernel makes
+
+
+class Estimate:
+    def __init__(
+        self,
+        workload: Workload,
+        candidate: Candidate,
+        assignment: Assignment,
+        arrangement: Arrangement,
+    ) -> None:
+        self.workload, self.candidate = workload, candidate
+        self.assignment, self.arrangement = assignment, arrangement
+        self.chain = workload.chain(arrangement.micro_batches > 1)
+        self.script = write_script(assignment, self.chain, arrangement, workload)
+        sizes = arrangement.sizes(self.chain.division.samples, assignment.mesh)
+        self.parts = [workload.part(size) for size in sizes]
+        self.lists: Lists = action_lists(
+            arrangement.schedule, arrangement.pipeline, tuple(self.script.links)
+        )
+
+    @classmethod
+    def of(cls, workload: Workload, decisions: Decisions) -> Estimate:
+        assignment = decisions.assignment(workload.graph)
+        return cls(workload, decisions.candidate, assignment, decisions.arrangement)
+
+    def inputs_at(self, place: int) -> list[Value]:
+        return [value for value in self.assignment.inputs if place in self._holders[value]]
+
+    @functools.cached_property
+    def _holders(self) -> dict[Value, list[int]]:
+        return {value: self.script.holders(value) for value in self.assignment.inputs}
+
+    @functools.cached_property
+    def seconds(self) -> float:
+        """All places update at once, when the last has finished."""
+        costs, graph, inputs = self.workload.costs, self.workload.graph, self.assignment.inputs
+        ends = Timing(self.script, costs, self.assignment.mesh.size()).ends(self.lists, self.parts)
+        updates = [
+            sum(costs.upkeep(inputs[value], value, graph) for value in self.inputs_at(place))
+            for place in range(len(ends))
+        ]
+        return max(ends) + max(updates)
+
+    @functools.cached_property
+    def memory(self) -> list[Profile]:
+        """For each place."""
+        return [self._memory(place) for place in range(self.arrangement.places)]
+
+    @property
+    def fullest(self) -> Profile:
+        return max(self.memory, key=lambda profile: profile.peak.sum())
+
+    @property
+    def needed_bytes(self) -> float:
+        """The least `memory_limit` under which it is sure to stay."""
+        return _UNFORESEEN * max(profile.ceiling for profile in self.memory)
+
+    @property
+    def fits(self) -> bool:
+        return self.needed_bytes <= self.workload.limit_bytes
+
+    def _memory(self, place: int) -> Profile:
+        workload, graph = self.workload, self.workload.graph
+        held = dict.fromkeys(names.KINDS, 0.0) | {names.PARAMETERS: workload.idle_bytes}
+        largest = 0
+        for value in self.inputs_at(place):
+            stored, read = self.assignment.inputs[value]
+            tensor = graph.state.get(value)
+            if tensor is None:
+                held[names.ACTIVATIONS] += read.largest * value.dtype.itemsize
+                continue
+            size = stored.largest * value.dtype.itemsize
+            held[names.PARAMETERS] += size
+            if isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad:
+                held[names.STATE] += workload.state_copies * size
+                largest = max(largest, size * workload.trains)
+        step = Usage(self.script, place, workload.costs.cluster).through(
+            self.lists[place], self.parts
+        )
+        update = Profile.of({})._replace(ceiling=_UPDATE_COPIES * largest)
+        return Profile.of(held).then(step).then(update)

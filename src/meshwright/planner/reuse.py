@@ -1,0 +1,101 @@
+"""Reusing memory: a result overwrites an operand that is no longer needed."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+
+import torch
+
+from meshwright import internals
+from meshwright.internals import Operator
+from meshwright.planner.lifetimes import Lifetimes
+from meshwright.planner.script import AFTER, Buffer, Instruction, Piece, Script
+from meshwright.rules.mutation import pure_variant
+from meshwright.rules.rule import aten
+
+
+@functools.cache
+def in_place(operator: Operator) -> Operator | None:
+    family = getattr(aten, f"{operator.overloadpacket.__name__}_", None)
+    if torch.Tag.pointwise not in operator.tags or family is None:
+        return None
+    variants = (getattr(family, overload) for overload in family.overloads())
+    return next(
+        (v for v in variants if pure_variant(v) is operator and not internals.is_composite(v)), None
+    )
+
+
+def reuse_memory(script: Script, place: int) -> None:
+    """Mark the writes in place, and see to it that the step's results own their memory."""
+    lifetimes = Lifetimes(script, place)
+    pieces = [script.pieces[piece] for routine in script.routines(place) for piece in routine]
+    for instructions in pieces:
+        for instruction in instructions:
+            instruction.overwrites = _operand_to_overwrite(instruction, lifetimes)
+    for instructions in pieces:
+        _add_rows_in_place(instructions, lifetimes)
+    # Gradients are scaled in place, and results outlive the step's inputs.
+    taken: set[Buffer] = set()
+    for output in filter(lambda output: place in output, script.outputs):
+        buffer = output[place]
+        if buffer not in lifetimes.writable or lifetimes.base(buffer) in taken:
+            output[place] = dataclasses.replace(buffer)
+            script.pieces[Piece(AFTER, place)].append(
+                Instruction("copy", [buffer], [output[place]])
+            )
+        taken.add(lifetimes.base(buffer))
+
+
+def _is_alike(one: Buffer, other: Buffer) -> bool:
+    return one.layout is other.layout and one.value.dtype == other.value.dtype
+
+
+def _operand_to_overwrite(instruction: Instruction, lifetimes: Lifetimes) -> int | None:
+    if instruction.kind == "add":
+        return 0 if lifetimes.may_take(instruction.inputs[0], instruction) else None
+    call = instruction.node.call if instruction.node else None
+    if call is None or not call.inputs or not in_place(call.operator):
+        return None
+    commutes = call.operator in (aten.add.Tensor, aten.mul.Tensor) and not call.kwargs
+    for index, buffer in enumerate(instruction.inputs[: 1 + commutes]):
+        is_first = commutes or call.args[0] is call.inputs[0]
+        if is_first and _is_alike(buffer, instruction.outputs[0]):  # noqa: SIM102
+            if lifetimes.may_take(buffer, instruction):
+                return index
+    return None
+
+
+def _add_rows_in_place(instructions: list[Instruction], lifetimes: Lifetimes) -> None:
+    """An embedding's gradient touches few rows: add those, and not a table of zeros."""
+    tables = {
+        instruction.outputs[0]: instruction
+        for instruction in instructions
+        if instruction.node and instruction.node.call.name == "embedding_dense_backward"
+    }
+    if not tables:
+        return
+    uses = collections.Counter(buffer for each in instructions for buffer in each.inputs)
+    for total in list(instructions):
+        rows = next((b for b in total.inputs if b in tables and uses[b] == 1), None)
+        if rows is None or not lifetimes.may_take(rows, total):
+            continue
+        table, others = tables[rows], [buffer for buffer in total.inputs if buffer is not rows]
+        call = total.node.call if total.node else None
+        is_sum = call and call.operator is aten.add.Tensor and not call.kwargs and len(others) == 1
+        fits = is_sum and _is_alike(others[0], rows) and lifetimes.may_take(others[0], total)
+        # Its operands must still hold their values when the addition comes.
+        between = instructions[instructions.index(table) + 1 : instructions.index(total)]
+        operands = set(map(lifetimes.base, table.inputs))
+        if any(
+            each.overwrites is not None and lifetimes.base(each.inputs[each.overwrites]) in operands
+            for each in between
+        ):
+            continue
+        if total.kind == "add" or (fits and _is_alike(rows, total.outputs[0])):
+            instructions.remove(table)
+            total.kind = "add" if total.kind == "add" else "add_rows"
+            total.node, total.sharded, total.samples = table.node, table.sharded, table.samples
+            total.inputs = [*table.inputs, *others]
+            total.overwrites = len(table.inputs) if others else None

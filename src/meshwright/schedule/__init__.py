@@ -1,0 +1,1 @@
+"""The order in which the ranks of a pipeline work, as plain data."""
