@@ -78,6 +78,14 @@ def test_a_parameter_becomes_another_tensor_and_keeps_its_hooks():
     assert len(internals.gradient_hooks(parameter)) == 2
 
 
+def test_a_fake_tensor_is_made_from_a_meta_one():
+    mode, meta = internals.quiet_fake_mode(), torch.empty(3, 4, device="meta")[1:].t()
+    fake = internals.new_fake(mode, meta, torch.device("cpu"))
+    assert (fake.device.type, fake.stride(), fake.storage_offset()) == ("cpu", (1, 4), 4)
+    with mode:
+        assert (fake + 1).shape == (4, 2)
+
+
 def test_fake_tensors_say_when_they_need_values():
     with internals.quiet_fake_mode():
         fake = torch.ones(2)

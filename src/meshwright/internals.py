@@ -169,6 +169,11 @@ def quiet_fake_mode() -> FakeTensorMode:
     return FakeTensorMode(allow_fallback_kernels=False)
 
 
+def new_fake(mode: FakeTensorMode, meta: torch.Tensor, device: torch.device) -> FakeTensor:
+    """A fake tensor with the sizes of one on the meta device, at a tenth of an operator's cost."""
+    return FakeTensor(mode, meta, device)
+
+
 def _has_no_traceback(record: logging.LogRecord) -> bool:
     return not record.exc_info
 

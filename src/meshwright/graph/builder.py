@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
 
 from meshwright.graph.graph import Graph, Node, Value
-from meshwright.internals import Operator
-from meshwright.rules.call import Call, freeze
-from meshwright.rules.choice import rule_for
+from meshwright.rules.call import Call
 from meshwright.rules.rule import Rule, aten
 from meshwright.rules.shapes import permutation
 
@@ -24,17 +21,7 @@ class Builder:
     def __init__(self) -> None:
         self.graph = Graph()
         self.constants: dict[Value, Tensor] = {}
-        self._rules: dict[Hashable, Rule] = {}
         self._nodes: dict[Hashable, Node] = {}
-
-    def rule(
-        self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any], result: Any
-    ) -> Rule:
-        """Equal calls share one rule, so that repeated blocks are worked out once."""
-        key = operator, freeze((args, kwargs), _describe)
-        if key not in self._rules:
-            self._rules[key] = rule_for(Call(operator, args, kwargs, result))
-        return self._rules[key]
 
     def add(
         self,
@@ -82,10 +69,6 @@ class Builder:
                 )
             known.update(zip(node.outputs, [result] if call.returns_one else result, strict=True))
         return known.get(value)
-
-
-def _describe(tensor: Tensor) -> Hashable:
-    return tensor.shape, tensor.dtype, tensor.stride(), tensor.storage_offset()
 
 
 def _shortcut(call: Call, inputs: list[Value]) -> Value | None:

@@ -77,6 +77,19 @@ def snapshot_of(task: Task) -> Snapshot:
     return Snapshot(model=task.module, loss=task.loss, hooks=internals.global_module_hooks())
 
 
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """A graph is many small objects that all stay, and the collector would go over them often."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@without_collection()
 def capture(task: Task, batch: Batch, device: torch.device) -> Captured:
     """Trace one step. It changes no tensor, consumes no random state and sends nothing."""
     before = snapshot_of(task)
@@ -133,11 +146,14 @@ def _trace(task: Task, batch: Batch, device: torch.device, state: Snapshot) -> t
             reason = "it draws random numbers in Python"
             raise CaptureError(blame_name(reason, _RANDOM_NAMES, state.functions))
     recorder.release()
-    alive = any(reference() is not None for reference in recorder.fakes)
-    if alive:
-        gc.collect()
-        alive = any(reference() is not None for reference in recorder.fakes)
-    return recorder.builder.graph, alive
+
+    def is_any_alive() -> bool:
+        return any(reference() is not None for reference in recorder.fakes)
+
+    for generation in 0, 2:  # the young objects are few, and are nearly always the cause
+        if is_any_alive():
+            gc.collect(generation)
+    return recorder.builder.graph, is_any_alive()
 
 
 def _explain(error: Exception) -> str:

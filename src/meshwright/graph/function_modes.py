@@ -11,6 +11,9 @@ from meshwright.graph.recorder import Recorder
 from meshwright.internals import outside_modes
 from meshwright.rules.rule import aten
 
+# Whether a model calls these, or what they give, depends on the device.
+_MOVES = {"__get__", "to", "contiguous"}
+
 
 class Checked(TorchFunctionMode):
     """Restores checks that PyTorch skips.
@@ -51,4 +54,7 @@ class Tracing(Checked):
             self._recorder.refuse(f"it calls {name}")
         if _assigned(function) in ("data", "grad"):
             self._recorder.refuse(f"it assigns to a tensor's .{_assigned(function)}")
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        if isinstance(result, torch.Tensor) and result.requires_grad and name not in _MOVES:
+            self._recorder.builder.graph.calls[self._recorder.scopes[-1], name] += 1
+        return result

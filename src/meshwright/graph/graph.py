@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -49,7 +50,8 @@ class Node:
 @dataclass(eq=False)
 class Graph:
     """`state` holds the tensors that the step reads besides its batch: parameters, buffers and
-    constants. `updates` holds the final value of each input that the step writes to.
+    constants. `updates` holds the final value of each input that the step writes to. `calls`
+    counts the differentiable functions that each module calls, which are the same on any device.
     """
 
     batch: list[Value] = field(default_factory=list)
@@ -60,6 +62,7 @@ class Graph:
     result_template: Any = None
     gradients: dict[Value, Value] = field(default_factory=dict)
     updates: dict[Value, Value] = field(default_factory=dict)
+    calls: Counter[tuple[str, str]] = field(default_factory=Counter)
 
     @property
     def inputs(self) -> list[Value]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import traceback
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
@@ -20,17 +20,23 @@ from meshwright.errors import CaptureError
 from meshwright.graph.builder import Builder
 from meshwright.graph.graph import Value
 from meshwright.internals import FakeTensor, Operator
-from meshwright.rules.call import Call, is_random, named_arguments
+from meshwright.rules.call import Call, freeze, is_random, named_arguments
+from meshwright.rules.choice import rule_for
 from meshwright.rules.decompositions import decompose, may_decompose
 from meshwright.rules.elementwise import ignores_first_input
 from meshwright.rules.mutation import is_view, pure_variant, run_pure, write_back, written
-from meshwright.rules.rule import aten
+from meshwright.rules.rule import Rule, aten
 from meshwright.source_lines import blame
 from meshwright.structure import find_arguments, map_arguments
 from meshwright.tensor.operation import fake_like
 
 TRACING_SEED = 0x6D657368  # no script chooses this one, so a change of seed shows
+MOST_OPERATORS = 100_000
 _READS_A_VALUE = "it reads a tensor's value in Python"
+
+
+def _describe(tensor: Tensor) -> Hashable:
+    return tensor.shape, tensor.dtype, tensor.stride(), tensor.storage_offset()
 
 
 class _View(NamedTuple):
@@ -63,6 +69,7 @@ class Recorder(internals.TorchDispatchMode):
         self._real: dict[int, tuple[Tensor, Tensor]] = {}
         self._forward_scopes: dict[int, str] = {}
         self._draws: dict[int, int] = {}
+        self._rules: dict[Hashable, tuple[Rule, list[torch.device | None] | None]] = {}
 
     def refuse(self, reason: str) -> NoReturn:
         """The refusal is kept, since the model's own code may swallow the exception."""
@@ -167,22 +174,31 @@ class Recorder(internals.TorchDispatchMode):
             )
 
     def _record(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        result = self._run_fake(operator, args, kwargs)
+        tensors = [self._fake(tensor) for tensor in find_arguments((args, kwargs), Tensor)]
+        # Equal calls share one rule, so that repeated blocks are worked out once.
+        key = operator, freeze((args, kwargs), _describe)
+        rule, devices = self._rules.get(key, (None, None))
+        if rule is None or devices is None:
+            result = self._run_fake(operator, args, kwargs)
+        else:
+            result = self._again(rule.call, devices)
         results = result if isinstance(result, list | tuple) else [result]
-        tensors = find_arguments((args, kwargs), Tensor)
-        if any(isinstance(item, Tensor) and item.layout != torch.strided for item in results):
-            self.refuse("it uses a sparse tensor")
-        if any(item is not None and not isinstance(item, Tensor) for item in results):
-            if any(isinstance(item, Tensor) for item in results):
-                self.refuse(f"{operator.overloadpacket.__name__} returns numbers with its tensors")
-            return result  # a question about sizes
-        rule = self.builder.rule(operator, args, kwargs, result)
+        if rule is None:
+            if not self._are_tensors(operator, results):
+                return result  # a question about sizes
+            rule = rule_for(Call(operator, args, kwargs, result))
+            # Sizes do not tell whether a complex tensor is conjugated.
+            is_plain = not any(t is not None and t.is_complex() for t in (*tensors, *results))
+            devices = [None if item is None else item.device for item in results]
+            self._rules[key] = rule, devices if is_plain else None
         inputs = [self.value_of(tensor) for tensor in tensors]
         if ignores_first_input(rule.call) and inputs:
             inputs[0] = self._blank(tensors[0])
         backward, number = internals.autograd_position()
         scope = self._forward_scopes.get(number, "") if backward else self.scopes[-1]
         self._forward_scopes.setdefault(number, scope)
+        if not backward and len(self.builder.graph.nodes) >= MOST_OPERATORS:
+            self.refuse(f"its forward has more than {MOST_OPERATORS:,} operators")
         draw = self._draw(kwargs) if rule.call.is_random else None
         values = self.builder.add(rule, inputs, scope, self.is_differentiating, number, draw)
         parent = self._handle(tensors[0]) if is_view(operator) else None
@@ -192,6 +208,34 @@ class Recorder(internals.TorchDispatchMode):
                 writes = parent.writes if parent else [0]
                 self._attach(fake, _Handle(value, writes, writes[0], view))
         return result
+
+    def _are_tensors(self, operator: Operator, results: Sequence[Any]) -> bool:
+        if any(isinstance(item, Tensor) and item.layout != torch.strided for item in results):
+            self.refuse("it uses a sparse tensor")
+        has_numbers = any(item is not None and not isinstance(item, Tensor) for item in results)
+        if has_numbers and any(isinstance(item, Tensor) for item in results):
+            self.refuse(f"{operator.overloadpacket.__name__} returns numbers with its tensors")
+        return not has_numbers
+
+    def _again(self, call: Call, devices: Sequence[torch.device | None]) -> Any:
+        """Results like those of an earlier call. The handles know which of them are views."""
+        results: list[Tensor | None] = []
+        for like, device in zip(call.outputs, devices, strict=True):
+            if like is None or device is None:
+                results.append(None)
+                continue
+            if is_view(call.operator):
+                # Room for any later view, which may reach beyond this one into its base.
+                memory = torch.empty(1 << 56, dtype=like.dtype, device="meta")
+                meta = memory.as_strided(like.shape, like.strides, like.offset)
+            else:
+                meta = torch.empty_strided(
+                    like.shape, like.strides, dtype=like.dtype, device="meta"
+                )
+            results.append(internals.new_fake(self._fake_mode, meta, device))
+        if call.returns_one:
+            return results[0]
+        return results if len(internals.return_types(call.operator)) == 1 else tuple(results)
 
     def _blank(self, tensor: Tensor) -> Value:
         """`zeros_like(x)` should neither wait for `x` nor have it gathered."""

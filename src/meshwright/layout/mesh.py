@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -38,9 +39,12 @@ class ProcessMesh:
         self.shape: tuple[int, ...] = grid.shape
         self.ranks: tuple[int, ...] = tuple(grid.flatten().tolist())
         self.dim_names = _names(dim_names, grid.ndim)
-        self._coordinates = dict(zip(self.ranks, np.ndindex(*self.shape), strict=True))
         self._grid = grid
         self._hash = hash((self.ranks, self.shape, self.dim_names))
+
+    @cached_property
+    def _coordinates(self) -> dict[int, Coordinate]:
+        return dict(zip(self.ranks, np.ndindex(*self.shape), strict=True))
 
     @property
     def ndim(self) -> int:

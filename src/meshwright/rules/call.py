@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -88,11 +89,11 @@ class Call:
         """The first tensor that the call returns."""
         return next(output for output in self.outputs if output is not None)
 
-    @property
+    @cached_property
     def name(self) -> str:
         return str(self.operator.overloadpacket.__name__)
 
-    @property
+    @cached_property
     def is_random(self) -> bool:
         return is_random(self.operator) and self.get("dropout_p") != 0
 

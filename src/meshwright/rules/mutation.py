@@ -32,6 +32,7 @@ def written(operator: Operator) -> tuple[str, ...]:
     return tuple(item.name for item in internals.parameters(operator) if item.written)
 
 
+@functools.cache
 def is_view(operator: Operator) -> bool:
     """Whether the results share memory with the first argument, declared or not."""
     name = operator.overloadpacket.__name__
