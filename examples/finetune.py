@@ -20,9 +20,12 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
 parser.add_argument("--text", type=Path, help="a UTF-8 file; by default, Python's own manual")
 parser.add_argument("--steps", type=int, default=40)
+parser.add_argument("--checkpoint", type=Path, help="a folder to save into, and to resume from")
+parser.add_argument("--save-every", type=int, default=10, help="steps between checkpoints")
 options = parser.parse_args()
-if options.steps < 1:
-    parser.error(f"--steps must be at least 1, but is {options.steps}")
+for name, count in ("--steps", options.steps), ("--save-every", options.save_every):
+    if count < 1:
+        parser.error(f"{name} must be at least 1, but is {count}")
 try:
     text = options.text.read_text("utf-8-sig") if options.text else "\n".join(topics.values())
 except (OSError, UnicodeError) as error:
@@ -56,16 +59,33 @@ def held_out_loss() -> float:
     return sum(model(batch).item() * len(batch["labels"]) for batch in batches) / held_out
 
 
-before = held_out_loss()
+state = {"model": model, "optimizer": optimizer, "schedule": schedule, "loader": loader}
+if options.checkpoint and mw.has_checkpoint(options.checkpoint):
+    saved = mw.load(options.checkpoint, state)
+    done, before = saved["step"], saved["before"]
+    console.print(f"Resumed from {options.checkpoint} after step {done}")
+else:
+    done, before = 0, held_out_loss()
+
 model.train()
 epochs = itertools.chain.from_iterable(itertools.repeat(loader))
 with Progress(console=console, transient=True) as progress:
-    for step in progress.track(range(1, options.steps + 1), description="Training"):
+    for step in progress.track(range(done + 1, options.steps + 1), description="Training"):
         loss = model(next(epochs))
         schedule.step()
-        if step % 10 == 0 or step == options.steps:
+        is_last = step == options.steps
+        if step % 10 == 0 or is_last:
             console.print(f"step {step}/{options.steps}: loss {loss:.3f}")
+        if options.checkpoint and (step % options.save_every == 0 or is_last):
+            mw.save(options.checkpoint, state | {"step": step, "before": before}, wait=is_last)
 console.print(f"\nHeld-out loss: {before:.3f} before, {held_out_loss():.3f} after")
+
+if options.checkpoint:
+    exported = options.checkpoint / "export"
+    mw.export(exported, model)
+    if mw.rank() == 0:
+        tokenizer.save_pretrained(exported)
+    console.print(f"Exported to {exported}, for from_pretrained")
 
 # The module's parameters are distributed, so all ranks generate together.
 prompt = passages[-1]["input_ids"][None, :12]

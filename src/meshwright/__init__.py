@@ -1,6 +1,8 @@
 """Automatic parallel training of PyTorch models."""
 
-from meshwright.checkpoint.loading import load
+from meshwright.checkpoint.exporting import export
+from meshwright.checkpoint.loading import has_checkpoint, load
+from meshwright.checkpoint.pretrained import load_pretrained
 from meshwright.checkpoint.saving import save
 from meshwright.comm.job import device, init, rank, world_size
 from meshwright.comm.pool import spawn
@@ -88,11 +90,14 @@ __all__ = [
     "device",
     "dtensor_from_fn",
     "dtensor_from_local",
+    "export",
     "from_torch_dtensor",
     "gather",
     "global_mean",
+    "has_checkpoint",
     "init",
     "load",
+    "load_pretrained",
     "local_map",
     "rank",
     "register_rule",

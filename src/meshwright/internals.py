@@ -270,6 +270,15 @@ def onednn_linear(
     return result
 
 
+COMPILED_CHILD = "_orig_mod"  # what `torch.compile` calls the module that it wraps
+
+
+def parameter_resetter(module: torch.nn.Module) -> Callable[[], object] | None:
+    """The method by which a layer's constructor sets its tensors. Attention's is private."""
+    names = "reset_parameters", "_reset_parameters"
+    return next((getattr(module, name) for name in names if hasattr(type(module), name)), None)
+
+
 def collective_counts() -> dict[str, int]:
     """How many collectives this rank has begun in each of `torch.distributed`'s groups, by name."""
     groups: Any = torch.distributed.distributed_c10d._world.pg_names

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -36,6 +37,15 @@ def changing_files():
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def refused(message):
+    return pytest.raises(mw.MeshwrightError, match=message)
+
+
+def on_meta(build, *args, **kwargs):
+    with torch.device("meta"):
+        return build(*args, **kwargs)
 
 
 class Net(nn.Module):

@@ -27,7 +27,7 @@ def test_arguments_of_the_wrong_kind():
     with pytest.raises(mw.ModelError, match="LBFGS"):
         mw.to_static(module, optimizer=torch.optim.LBFGS(module.parameters()))
     with pytest.raises(mw.ModelError, match="meta device"):
-        mw.to_static(mlp().to("meta"))
+        mw.to_static(torch.nn.ParameterList([torch.ones(2, device="meta")]))
     with pytest.raises(
         mw.ModelError, match=r"0.weight is .*\(7, 5\) on rank 0, but .*\(8, 5\) on rank 1"
     ):

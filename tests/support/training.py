@@ -59,9 +59,10 @@ class Twins:
     def __init__(self, module, loss=None, optimizer=momentum, loader=None, reference=None, **pins):
         self.module, self.reference = module, reference or copy.deepcopy(module)
         self.loss, self.clip = loss, pins.get("clip_grad_norm")
+        weights = pins.pop("weights", None)
         self.optimizer, self.reference_optimizer = optimizer(module), optimizer(self.reference)
         self.model, self.loader = mw.to_static(
-            module, loader, loss, self.optimizer, mw.Strategy(**pins)
+            module, loader, loss, self.optimizer, mw.Strategy(**pins), weights=weights
         )
 
     def both(self, change):

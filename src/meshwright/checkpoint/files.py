@@ -49,6 +49,10 @@ class Kind(NamedTuple):
     dtype: torch.dtype
     shape: Shape
 
+    @classmethod
+    def of(cls, tensor: Tensor) -> Kind:
+        return cls(tensor.dtype, tuple(tensor.shape))
+
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
@@ -95,9 +99,9 @@ def naming(path: Path, verb: str) -> Iterator[None]:
         ) from error
 
 
-def header(kinds: Mapping[str, Kind], metadata: Mapping[str, str]) -> tuple[bytes, dict[str, int]]:
+def header(kinds: Mapping[str, Kind]) -> tuple[bytes, dict[str, int]]:
     """The start of a file, and the offset of each tensor, in the order in which they follow."""
-    table: dict[str, object] = {"__metadata__": {**metadata, "format": "pt"}}
+    table: dict[str, object] = {"__metadata__": {"format": "pt"}}
     starts, end = {}, 0
     # With the widest elements first, every tensor is aligned.
     for name in sorted(kinds, key=lambda name: -kinds[name].dtype.itemsize):

@@ -23,6 +23,7 @@ class Item(ABC):
 
     kind: str
     also_reads: tuple[str, ...] = ()
+    is_replicated = False  # a wrapper keeps its tensors equal among the ranks
 
     def __init__(self, name: str, live: Any) -> None:
         self.name, self.live = name, live

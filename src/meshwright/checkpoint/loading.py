@@ -45,10 +45,10 @@ def load(path: str | os.PathLike[str], state: Mapping[str, Any]) -> dict[str, An
         plain, processes = on_all(transport, "check", lambda: _prepare(reader, items))
         with contextlib.ExitStack() as undo:
             on_all(transport, "restore", lambda: [undo.callback(i.attempt()) for i in items])
+            for item in items:
+                if isinstance(item, Model) and item.run is not None:
+                    item.live.load_run_state(item.run)
             undo.pop_all()
-        for item in items:
-            if isinstance(item, Model) and item.run is not None:
-                item.live.load_run_state(item.run)
         reader.fill_promised()
         for item in items:
             item.finish(reader)
@@ -57,15 +57,37 @@ def load(path: str | os.PathLike[str], state: Mapping[str, Any]) -> dict[str, An
     return plain
 
 
-def _open(source: Path, items: Sequence[Item]) -> Reader:
+def has_checkpoint(path: str | os.PathLike[str]) -> bool:
+    """Whether a save into the folder `path` has ever finished. Every rank calls it.
+
+    The folder itself is no sign of that, since a job may have been killed in its first save.
+
+    >>> has_checkpoint("no/such/folder")
+    False
+    """
     transport = job.current().transport
-    transport.barrier("lock")
-    seen = transport.gather_objects(os.path.isfile(source / manifest.NAME), "find a checkpoint")
-    if len(set(seen)) > 1:
+    with transport.together():
+        meet("mw.has_checkpoint", None)
+        source = on_all(transport, "look", lambda: folder.absolute(path))
+        background.wait()
+        return _is_there(source)
+
+
+def _is_there(source: Path) -> bool:
+    transport = job.current().transport
+    transport.barrier("look")
+    found = on_all(transport, "look", lambda: manifest.exists(source))
+    if len(set(seen := transport.gather_objects(found, "find a checkpoint"))) > 1:
         raise StorageError(
             f"Rank {seen.index(True)} sees {source / manifest.NAME}, but rank "
             f"{seen.index(False)} does not.\n{SHARED_FOLDER}"
         )
+    return found
+
+
+def _open(source: Path, items: Sequence[Item]) -> Reader:
+    transport = job.current().transport
+    _is_there(source)
     reader = on_all(transport, "read the manifest", lambda: Reader(source))
     identity = derive_seed(reader.manifest.created, list(reader.manifest.files))
     told = transport.gather_objects((identity, [item.name for item in items]), "compare states")
@@ -89,7 +111,7 @@ def interpreting(source: Path, name: str) -> Iterator[None]:
         yield
     except MeshwrightError:
         raise
-    except (LookupError, TypeError, ValueError, RecursionError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise files.damaged(source / manifest.NAME, f"{name} cannot be read ({error!r})") from error
 
 

@@ -46,11 +46,12 @@ class Manifest:
     process: Entry  # random streams and kernel choices
     files: dict[str, File]
     tensors: dict[str, Stored]
+    format: int = FORMAT
 
     def encode(self) -> bytes:
         numbers = {name: number for number, name in enumerate(self.files)}
         document = {
-            "format": FORMAT,
+            "format": self.format,
             "ranks": self.ranks,
             "created": self.created,
             "files": [{"name": name, **file._asdict()} for name, file in self.files.items()],
@@ -101,15 +102,19 @@ def read_json(path: Path) -> Any:
         raise damaged(path, f"it is not valid JSON ({error})") from None
 
 
+def exists(folder: Path) -> bool:
+    """A folder that cannot be looked into is an error, lest a run start again from nothing."""
+    with files.naming(folder / NAME, "read"):
+        return (folder / NAME).is_file()
+
+
 def read(folder: Path) -> Manifest:
-    path = folder / NAME
-    with files.naming(path, "read"):
-        if not path.is_file():
-            raise MissingFileError(
-                f"There is no checkpoint in {folder}: {NAME} is missing.\n"
-                "Give the folder that mw.save wrote; Hugging Face weights need mw.load_pretrained."
-            )
-    return parse(path)
+    if not exists(folder):
+        raise MissingFileError(
+            f"There is no checkpoint in {folder}: {NAME} is missing.\n"
+            "Give the folder that mw.save wrote; Hugging Face weights need mw.load_pretrained."
+        )
+    return parse(folder / NAME)
 
 
 def parse(path: Path) -> Manifest:
@@ -153,7 +158,8 @@ def _fields(document: Any, path: Path) -> Manifest:
         tensors[key] = Stored(dtype, shape, pieces, record["on_host"])
     entries = {name: _entry(entry) for name, entry in document["entries"].items()}
     process = _entry(document["process"])
-    return Manifest(document["ranks"], document["created"], entries, process, listed, tensors)
+    ranks, version = _counts([document["ranks"], document["format"]])
+    return Manifest(ranks, document["created"], entries, process, listed, tensors, version)
 
 
 def _entry(record: Any) -> Entry:

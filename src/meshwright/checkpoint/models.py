@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
+from meshwright import internals
 from meshwright.checkpoint import values
+from meshwright.checkpoint.description import Description, describe
 from meshwright.checkpoint.items import Item
 from meshwright.checkpoint.manifest import Entry
 from meshwright.checkpoint.reader import Reader, require_same_keys
 from meshwright.errors import ArgumentError, CheckpointError
 from meshwright.layout.mesh import ProcessMesh
+from meshwright.structure import replace
 
 _WRAPPERS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
-_COMPILED = "_orig_mod."  # what `torch.compile` puts into the names
+_COMPILED = f"{internals.COMPILED_CHILD}."
 
 
 @runtime_checkable
@@ -38,7 +41,10 @@ def unwrap(model: Any) -> Module:
     if not is_model(model):
         raise ArgumentError(f"model is of type {type(model).__name__}.\nPass a torch.nn.Module.")
     is_ours = not isinstance(model, Module) or "process_mesh" in vars(model)
-    module: Module = unwrap(model.module) if is_ours or isinstance(model, _WRAPPERS) else model
+    if is_ours or isinstance(model, _WRAPPERS):
+        return unwrap(model.module)
+    compiled = dict(model.named_children()).get(internals.COMPILED_CHILD)
+    module: Module = model if compiled is None else unwrap(compiled)
     return module
 
 
@@ -48,30 +54,11 @@ def weights_of(module: Module) -> dict[str, Any]:
     return {name.replace(_COMPILED, ""): value for name, value in state.items()}
 
 
-def description_of(module: Module) -> dict[str, str]:
-    """The files beside the weights from which `from_pretrained` builds a Hugging Face model."""
-    found = {}
-    for name in "config", "generation_config":
-        config: Any = getattr(module, name, None)
-        if hasattr(config, "to_json_string"):
-            config = copy.deepcopy(config)
-            if name == "config":
-                floats = (p.dtype for p in module.parameters() if p.dtype.is_floating_point)
-                config.architectures = [architecture(module)]
-                config.dtype = next(floats, None)
-            found[f"{name}.json"] = config.to_json_string()
-    return found
-
-
-def architecture(module: Module) -> str:
-    inner = next((part for part in module.modules() if "config" in vars(part)), module)
-    return type(inner).__name__
-
-
-def tied_names(module: Module) -> list[str] | None:
-    """The names that `from_pretrained` ties to others by itself. None for another kind of model."""
-    tied = getattr(module, "all_tied_weights_keys", None)
-    return None if tied is None else list(tied)
+def load_computed(module: Module, state: Mapping[str, Any]) -> None:
+    """Extra state, and what a hook computes, go by way of the module's own code."""
+    if state:
+        names = {name.replace(_COMPILED, ""): name for name in module.state_dict()}
+        module.load_state_dict({names[name]: state[name] for name in state}, strict=False)
 
 
 class Model(Item):
@@ -86,17 +73,18 @@ class Model(Item):
         # The replicas of a wrapped model must come out equal.
         mesh = vars(live).get("process_mesh")
         if self._is_planned or isinstance(live, _WRAPPERS) or isinstance(mesh, ProcessMesh):
-            self.leader = min(mesh.ranks) if mesh else 0
+            self.leader, self.is_replicated = min(mesh.ranks) if mesh else 0, True
 
     def state(self) -> Any:
         module = self.parts["weights"]
-        return {
-            **{part: weights_of(owner) for part, owner in self.parts.items()},
-            "class": type(module).__name__,
-            "files": description_of(module),
-            "tied": tied_names(module),
-            "run": self.live.run_state() if hasattr(type(self.live), "run_state") else None,
-        }
+        tensors = {part: weights_of(owner) for part, owner in self.parts.items()}
+        export: Description | str
+        try:
+            export = describe(module, tensors["weights"])
+        except Exception as error:  # a model that cannot be exported must still be saved
+            export = str(error)
+        run = self.live.run_state() if hasattr(type(self.live), "run_state") else None
+        return {**tensors, "class": type(module).__name__, "export": export, "run": run}
 
     def prepare(self, entry: Entry, reader: Reader) -> None:
         tree = self.tree(entry, reader)
@@ -113,20 +101,19 @@ class Model(Item):
                 self._prepare_part(module, tree.get(part, {}), reader)
 
     def _prepare_part(self, module: Module, saved: dict[str, Any], reader: Reader) -> None:
-        live = module.state_dict(keep_vars=True)
-        names = {name.replace(_COMPILED, ""): name for name in live}
-        require_same_keys(self.name, names, saved, reader.folder)
+        live = weights_of(module)
+        require_same_keys(self.name, live, saved, reader.folder)
         own = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
         others = {}
-        for name, full in names.items():
-            key, target = values.key_of(saved[name]), live[full]
+        for name, target in live.items():
+            key = values.key_of(saved[name])
             if key is not None and id(target) in own and not target.is_sparse:
                 reader.will_fill(key, target, f"{name} of {self.name}")
             elif key is not None and isinstance(target, Tensor):
-                others[full] = reader.like(key, target)
+                others[name] = reader.like(key, target)
             else:
-                others[full] = reader.value(saved[name])
-        if others:  # extra state, and what a hook computes, go by way of the module's own code
+                others[name] = reader.value(saved[name])
+        if others:
             self._others.append((module, others))
 
     def attempt(self) -> Callable[[], object]:
@@ -134,13 +121,13 @@ class Model(Item):
 
         def undo() -> None:
             for module, state in before:
-                module.load_state_dict(state, strict=False)
+                load_computed(module, state)
 
         for module, others in self._others:
-            live = module.state_dict()
+            live = replace(weights_of(module), Tensor, Tensor.detach)
             before.append((module, copy.deepcopy({name: live[name] for name in others})))
             try:
-                module.load_state_dict(others, strict=False)
+                load_computed(module, others)
             except Exception as error:
                 undo()
                 raise CheckpointError(f"{self.name} refused its saved state: {error}") from error

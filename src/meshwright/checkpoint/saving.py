@@ -139,14 +139,10 @@ def _write(path: Path, name: str, snapshot: _Snapshot, rank: int) -> _Report:
         )
     parts, file_name = snapshot.parts, f"{name}/rank-{rank:05}.safetensors"
     tensors = {key: part.tensor._replace(pieces=[]) for key, part in parts.items()}
-    kinds = {
-        key: Kind(part.data.dtype, tuple(part.data.shape))
-        for key, part in parts.items()
-        if part.region is not None
-    }
+    kinds = {key: Kind.of(part.data) for key, part in parts.items() if part.region is not None}
     if not kinds:
         return _Report(snapshot.trees, snapshot.process, {}, tensors)
-    header, offsets = files.header(kinds, {})
+    header, offsets = files.header(kinds)
     size = sum(kind.nbytes for kind in kinds.values())
     meter = Meter(f"saving rank 0's share of {path}", size)
     with files.creating(path / file_name) as file:

@@ -48,11 +48,11 @@ class Collection:
         for item in items:
             before = set(self.tensors)
             self.trees[item.name] = values.encode(item.state(), item.name, self._store)
-            if item.kind in ("model", "optimizer"):
+            if item.is_replicated:
                 self._sampled |= self.tensors.keys() - before
 
     def _store(self, path: str, tensor: Tensor) -> str:
-        _require_data(path, tensor)
+        require_data(path, tensor)
         identity: Hashable = id(tensor)
         if not isinstance(tensor, DistTensor) and tensor.numel():
             view = tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
@@ -119,13 +119,13 @@ def _mark(tensor: Tensor, sampled: bool) -> int:
     if layout is not None:
         return derive_seed(layout.mesh, layout.shape, layout.states, tensor.dtype)
     data = tensor.detach().resolve_neg()
-    # Replicas of a model are equal, or differ nearly everywhere.
+    # The replicas of a wrapped model are kept equal, so a sample is evidence enough.
     if sampled and data.numel() > 16 * _SAMPLED:
         data = data.reshape(-1)[:: data.numel() // _SAMPLED | 1]
     return derive_seed(tuple(tensor.shape), tensor.dtype, data_digest([data]))
 
 
-def _require_data(path: str, tensor: Tensor) -> None:
+def require_data(path: str, tensor: Tensor) -> None:
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
         raise ArgumentError(
             f"{path} is lazy, or on the meta device, and has no values to save.\n"

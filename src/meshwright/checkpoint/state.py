@@ -33,13 +33,13 @@ def items_of(state: Mapping[str, Any]) -> list[Item]:
         name = collections.Counter(name for name, _ in named).most_common(1)[0][0]
         raise ArgumentError(f"Two objects of the state are both called {name}.\nRename one.")
     models = {name: Model(name, live) for name, live in objects.items() if is_model(live)}
-    names, leaders = collections.defaultdict(list), {}
+    names, owners = collections.defaultdict(list), {}
     for model in models.values():
         for part, module in model.parts.items():
             prefix = model.name if part == "weights" else f"{model.name}/{part}"
             for name, tensor in weights_of(module).items():
                 names[id(tensor)].append(f"{prefix}/{name}")
-                leaders[id(tensor)] = model.leader
+                owners[id(tensor)] = model
     for name, live in objects.items():
         if isinstance(live, Tensor):
             names[id(live)].append(name)
@@ -47,8 +47,9 @@ def items_of(state: Mapping[str, Any]) -> list[Item]:
     def item(name: str, live: Any) -> Item:
         if isinstance(live, torch.optim.Optimizer) and "param_groups" in live.state_dict():
             optimizer = Optimizer(name, live, names)
-            held = (id(p) for group in live.param_groups for p in group["params"])
-            optimizer.leader = min((leaders.get(each, job.rank()) for each in held), default=0)
+            held = [owners.get(id(p)) for group in live.param_groups for p in group["params"]]
+            optimizer.leader = min((m.leader if m else job.rank() for m in held), default=0)
+            optimizer.is_replicated = all(model and model.is_replicated for model in held)
             return optimizer
         if isinstance(live, Resumable):
             return Loader(name, live)

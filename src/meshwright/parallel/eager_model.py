@@ -21,7 +21,7 @@ from meshwright.parallel.gradients import Entry, Gradients, Offer
 from meshwright.parallel.replicas import Replicas, check_materialised
 from meshwright.parallel.team import ADVICE, DONE, END_OF_BACKWARD, Word, team_of
 from meshwright.structure import flatten
-from meshwright.tensor.dist_tensor import DistTensor
+from meshwright.tensor.dist_tensor import DistTensor, user_layouts
 
 MEGABYTE = 1 << 20
 
@@ -37,17 +37,15 @@ class News(NamedTuple):
 class EagerModel(torch.nn.Module):
     """Each rank runs its own batch through `module`, and gradients are the mean over ranks."""
 
-    _always_reduces = False
+    _always_reduces = _moves_parameters = False
 
     def __init__(self, module: torch.nn.Module, mesh: ProcessMesh) -> None:
         super().__init__()
-        if not isinstance(module, torch.nn.Module) or isinstance(module, EagerModel):
-            raise ArgumentError(
-                f"module is a {type(module).__name__}.\nPass a torch.nn.Module that is not wrapped."
-            )
+        require_unwrapped(module)
         for name, tensor in named_tensors(module, None).items():
             check_materialised(name, tensor)
-            if isinstance(tensor, DistTensor):
+            is_movable = self._moves_parameters and not user_layouts([tensor])
+            if isinstance(tensor, DistTensor) and not is_movable:
                 raise ModelError(f"{name} is distributed already.\nPass a module of plain tensors.")
         self.module = module if job.device().type == "cpu" else module.to(job.device())
         self.training = module.training
@@ -189,6 +187,13 @@ class EagerModel(torch.nn.Module):
         raise ModelError(
             f"A {type(self).__name__} is tied to its ranks, and cannot be copied or pickled.\n"
             "Use its .module or its state_dict()."
+        )
+
+
+def require_unwrapped(module: object) -> None:
+    if not isinstance(module, torch.nn.Module) or isinstance(module, EagerModel):
+        raise ArgumentError(
+            f"module is a {type(module).__name__}.\nPass a torch.nn.Module that is not wrapped."
         )
 
 

@@ -70,7 +70,10 @@ def check_materialised(name: str, tensor: Tensor) -> None:
     if torch.nn.parameter.is_lazy(tensor):
         raise ModelError(f"{name} has no shape yet.\nRun one forward first.")
     if tensor.is_meta:
-        raise ModelError(f"{name} is on the meta device.\nBuild the module with its weights.")
+        raise ModelError(
+            f"{name} is on the meta device.\nBuild it with its values; to_static and "
+            "sharded_data_parallel can also give values to the tensors of their module."
+        )
 
 
 def _without_repeats(tensor: Tensor) -> Tensor:

@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from meshwright import internals
+from meshwright.checkpoint.initialising import Initialiser
+from meshwright.checkpoint.pretrained import Place, materialise
 from meshwright.comm import job
 from meshwright.comm.ledger import labels, recording
 from meshwright.comm.transfer import Batched
@@ -29,14 +31,14 @@ from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import ProcessMesh
 from meshwright.parallel import optimizer as updates
 from meshwright.parallel.collectives import global_mean
-from meshwright.parallel.eager_model import EagerModel, megabytes
+from meshwright.parallel.eager_model import EagerModel, megabytes, require_unwrapped
 from meshwright.parallel.fetching import Fetcher
 from meshwright.parallel.gradients import Entry
 from meshwright.parallel.shards import ShardedTensor
 from meshwright.parallel.state import in_layout
 from meshwright.parallel.team import ADVICE, DONE, END_OF_BACKWARD, Word
 from meshwright.planner.space import shard_further
-from meshwright.tensor.dist_tensor import from_piece, layout_of, local_of
+from meshwright.tensor.dist_tensor import from_piece, layout_of, local_of, whole
 from meshwright.tensor.resharding import mesh_or_all
 
 _PRECISIONS = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -50,11 +52,15 @@ def sharded_data_parallel(
     fuse_broadcast_MB: float = 32,
     precision: str | None = None,
     mesh: ProcessMesh | None = None,
+    *,
+    weights: Place | None = None,
+    init_fn: Initialiser | None = None,
 ) -> tuple[ShardedModel, Optimizer]:
     """The training loop of `DataParallel`, with the state split over the ranks.
 
     Stage 1 splits the optimizer's state, 2 the gradients too, and 3 the parameters too. A mesh of
-    two axes splits along the last and replicates along the first.
+    two axes splits along the last and replicates along the first. `weights` and `init_fn` are
+    those of `to_static`, for a module on the meta device.
 
     >>> module = torch.nn.Linear(2, 1)
     >>> model, optimizer = sharded_data_parallel(module, torch.optim.SGD(module.parameters(), 0.1))
@@ -73,11 +79,15 @@ def sharded_data_parallel(
     mesh, unit_bytes = mesh_or_all(mesh), megabytes("fuse_broadcast_MB", fuse_broadcast_MB)
     if mesh.ndim > 2 or mesh.size() < job.world_size():
         raise LayoutError(f"{mesh!r} cannot hold shards.\nUse one or two axes, with all ranks.")
+    require_unwrapped(module)
+    materialise(module, weights, init_fn, optimizer, mesh)
     model = ShardedModel(module, optimizer, stage, unit_bytes, _PRECISIONS[precision], mesh)
     return model, optimizer
 
 
 class ShardedModel(EagerModel):
+    _moves_parameters = True
+
     def __init__(
         self,
         module: torch.nn.Module,
@@ -100,7 +110,7 @@ class ShardedModel(EagerModel):
                     f"{name} has a hook that runs after its gradient is accumulated, which never "
                     "happens to a shard.\nUse register_hook, or a hook of the optimizer."
                 )
-        wholes = [parameter.detach().contiguous() for _, parameter in named] if stage < 3 else []
+        wholes = [whole(parameter).contiguous() for _, parameter in named] if stage < 3 else []
         entries = [
             Entry(
                 name,
@@ -127,27 +137,28 @@ class ShardedModel(EagerModel):
                     "Make it a part of the module."
                 )
 
-    def _shard(self, position: int, parameter: Tensor, whole: Tensor | None) -> Tensor:
+    def _shard(self, position: int, parameter: Tensor, copy: Tensor | None) -> Tensor:
         """Turn a parameter into its shard, and return a leaf without data for its gradient."""
         mesh = self.process_mesh
         layout = shard_further(Layout(mesh, parameter.shape), [mesh.ndim - 1])
-        leaf = parameter.new_empty(()).expand(parameter.shape)
+        leaf = local_of(parameter).new_empty(()).expand(parameter.shape)
         if leaf.is_floating_point() or leaf.is_complex():
             leaf.requires_grad_()
         for hook in internals.take_gradient_hooks(parameter):
             leaf.register_hook(hook)
         shard = in_layout(parameter, layout)
-        if whole is not None:  # the shard is a part of the whole copy
+        if copy is not None:  # the shard is a part of the whole copy
             spans = layout.spans(mesh.coordinate(job.rank()) or ())
             for dim, size in enumerate(layout.shape):
                 for first, stop in intervals(size, spans[dim]) or [(0, 0)]:
-                    whole = whole.narrow(dim, first, stop - first)
-            shard = from_piece(whole, layout)
+                    copy = copy.narrow(dim, first, stop - first)
+            shard = from_piece(copy, layout)
         gradient = parameter.grad
         Tensor.requires_grad_(shard, parameter.requires_grad)
         internals.become(parameter, shard)
         parameter.grad = None if gradient is None else in_layout(gradient, layout)
         parameter.__class__ = ShardedTensor
+        vars(parameter).pop("placed_by_planner", None)
         vars(parameter).update(lender=self, position=position, has_own_hook=True)
         return leaf
 

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from meshwright.checkpoint.initialising import Initialiser
+from meshwright.checkpoint.pretrained import Place, materialise
 from meshwright.comm import job
 from meshwright.data.loader import DistLoader
 from meshwright.errors import ArgumentError, ModelError, StrategyError
@@ -26,11 +28,15 @@ def to_static(
     optimizer: Optimizer | None = None,
     strategy: Strategy | None = None,
     *,
+    weights: Place | None = None,
+    init_fn: Initialiser | None = None,
     batch_dims: Any = None,
 ) -> tuple[DistModel, DistLoader | None]:
     """Capture a model's step, plan it for the job's ranks, and return it with its loader.
 
     The loader's batch size is the global one. Without a loader, planning waits for the first step.
+    A module on the meta device gets its values shard by shard: from `weights`, a folder or a name
+    on the Hugging Face hub, and otherwise from its initialisers and `init_fn(submodule)`.
 
     >>> module = torch.nn.Linear(4, 1)
     >>> optimizer = torch.optim.SGD(module.parameters(), lr=0.1)
@@ -50,6 +56,9 @@ def to_static(
             raise StrategyError(
                 f"The ranks have different strategies: {strategies}.\nGive all the same."
             )
+        materialise(module, weights, init_fn, optimizer)
+        if isinstance(loss, torch.nn.Module):
+            materialise(loss, None, init_fn, optimizer)
         for name, tensor in named_tensors(module, loss).items():
             check_materialised(name, tensor)
         for part in module, loss:

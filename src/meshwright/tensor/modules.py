@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,7 +36,7 @@ def shard_layer(
     if not isinstance(module, Module):
         raise ArgumentError(f"module must be a torch.nn.Module, but is a {type(module).__name__}.")
     require_mesh(mesh)
-    before = list(_slots(module))
+    before = list(slots_of(module))
     assigned = _call_on_each(module, mesh, shard_fn) if shard_fn is not None else {}
     placed: dict[int, tuple[str, DistTensor]] = {}
     for path, owner, name, old in before:
@@ -51,7 +52,7 @@ def shard_layer(
     for *_, old in before:
         if id(old) in placed:
             _take_over(old, placed.pop(id(old))[1])
-    for *_, tensor in list(_slots(module)):
+    for *_, tensor in list(slots_of(module)):
         if not isinstance(tensor, DistTensor):
             _take_over(tensor, shard_tensor(tensor, mesh, [Replicate()] * mesh.ndim))
     return module
@@ -67,7 +68,7 @@ def _call_on_each(
         for name, submodule in list(module.named_modules()):
             result = shard_fn(name, submodule, mesh)
             if isinstance(result, DistTensor) and all(
-                result is not s[3] for s in _slots(submodule)
+                result is not s.tensor for s in slots_of(submodule)
             ):
                 raise ArgumentError(
                     f"shard_fn returned a tensor for {name or 'the module'}, and did not use it.\n"
@@ -78,11 +79,23 @@ def _call_on_each(
     return assigned
 
 
-def _slots(module: Module) -> Iterator[tuple[str, Module, str, Tensor]]:
+class Slot(NamedTuple):
+    """A place in which a module holds a tensor."""
+
+    path: str
+    owner: Module
+    name: str
+    tensor: Tensor
+
+
+def slots_of(module: Module, attributes: bool = False) -> Iterator[Slot]:
+    """Of parameters and buffers; with `attributes`, of other leaf tensors too."""
     for prefix, owner in module.named_modules():
         own = owner.named_parameters(recurse=False, remove_duplicate=False)
-        for name, tensor in *own, *owner.named_buffers(recurse=False, remove_duplicate=False):
-            yield f"{prefix}.{name}".lstrip("."), owner, name, tensor
+        plain = [(n, v) for n, v in vars(owner).items() if isinstance(v, Tensor) and v.is_leaf]
+        buffers = owner.named_buffers(recurse=False, remove_duplicate=False)
+        for name, tensor in *own, *buffers, *(plain if attributes else ()):
+            yield Slot(f"{prefix}.{name}".lstrip("."), owner, name, tensor)
 
 
 def _take_over(tensor: Tensor, new: DistTensor) -> None:
