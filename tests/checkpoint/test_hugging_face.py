@@ -61,7 +61,7 @@ def test_files_of_save_pretrained_are_read_into_shards_and_written_back(name, tm
     assert_equal(everything(again), everything(reference))
 
 
-@pytest.mark.parametrize("pins", [{"tp": 2}, {"dp": 2, "sharding": 3}], ids=str)
+@pytest.mark.parametrize("pins", [{"tp": 2}, {"pp": 2}, {"dp": 2, "sharding": 3}], ids=str)
 @on_ranks(2)
 def test_a_tied_model_from_the_meta_device_trains_and_exports_as_in_one_process(pins, tmp_path):
     reference = models.build("llama", tie_word_embeddings=True)

@@ -14,7 +14,7 @@ from meshwright.checkpoint.items import Item, Value, holds_only_tensors
 from meshwright.checkpoint.models import Model
 from meshwright.checkpoint.optimizers import Optimizer
 from meshwright.checkpoint.reader import Reader
-from meshwright.checkpoint.state import items_of, restore_process
+from meshwright.checkpoint.state import Process, items_of, restore_process
 from meshwright.comm import job
 from meshwright.errors import ArgumentError, CheckpointError, MeshwrightError, StorageError
 from meshwright.randomness import derive_seed
@@ -88,6 +88,7 @@ def _is_there(source: Path) -> bool:
 def _open(source: Path, items: Sequence[Item]) -> Reader:
     transport = job.current().transport
     _is_there(source)
+    leads = transport.rank == 0
     reader = on_all(transport, "read the manifest", lambda: Reader(source))
     identity = derive_seed(reader.manifest.created, list(reader.manifest.files))
     told = transport.gather_objects((identity, [item.name for item in items]), "compare states")
@@ -101,6 +102,7 @@ def _open(source: Path, items: Sequence[Item]) -> Reader:
                 f"Rank 0 loads {listing(told[0][1])}, but rank {rank} loads {listing(names)}.\n"
                 "Pass the same on all ranks."
             )
+    on_all(transport, "check", lambda: reader.manifest.check_files(source) if leads else None)
     return reader
 
 
@@ -117,8 +119,6 @@ def interpreting(source: Path, name: str) -> Iterator[None]:
 
 def _prepare(reader: Reader, items: Sequence[Item]) -> tuple[dict[str, Any], tuple[Any, Any]]:
     contents, own = reader.manifest, job.current()
-    if own.rank == 0:
-        contents.check_files(reader.folder)
     asked = {item.name for item in items}
     unasked = [
         Value(name, None)
@@ -140,7 +140,8 @@ def _prepare(reader: Reader, items: Sequence[Item]) -> tuple[dict[str, Any], tup
     _check_schedulers(items)
     reader.verify()
     with interpreting(reader.folder, "the random state"):
-        first, mine = (reader.value(contents.process.state(rank)) for rank in (0, own.rank))
+        first = Process.of(reader.value(contents.process.state(0)))
+        mine = Process.of(reader.value(contents.process.state(own.rank)))
     plain = {i.name: i.result for i in (*items, *unasked) if isinstance(i, Value) and i.is_plain}
     return plain, (first, mine if own.rank < contents.ranks else None)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import operator
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -105,16 +105,28 @@ def process_state() -> dict[str, Any]:
     }
 
 
-def restore_process(first: dict[str, Any], own: dict[str, Any] | None) -> None:
+class Process(NamedTuple):
+    random: RandomState
+    device_random: bytes | None
+    kernels: Any
+
+    @classmethod
+    def of(cls, saved: dict[str, Any]) -> Process:
+        return cls(
+            RandomState.from_plain(saved["random"]), saved["device_random"], saved["kernels"]
+        )
+
+
+def restore_process(first: Process, own: Process | None) -> None:
     """From rank 0's state and this rank's. All ranks call it.
 
     A rank that the saved job lacked follows rank 0 in those streams that were seeded alike.
     """
     live = RandomState.read()
     leader = job.current().transport.broadcast(live.digests(), "compare random streams")
-    saved = RandomState.from_plain((own or first)["random"])
+    saved = (own or first).random
     (saved if own else saved.where(map(operator.eq, leader, live.digests()), live)).install()
-    if own and own["device_random"] and job.device().type == "cuda":
-        stream = bytearray(own["device_random"])
+    if own and own.device_random and job.device().type == "cuda":
+        stream = bytearray(own.device_random)
         torch.cuda.set_rng_state(torch.frombuffer(stream, dtype=torch.uint8))
-    products.adopt(first["kernels"])
+    products.adopt(first.kernels)

@@ -61,6 +61,8 @@ class Course:
         return first | {"own": self._own_state()}
 
     def resume(self, first: dict[str, Any], own: dict[str, Any]) -> None:
+        if not self.draws and not isinstance(self, IndexedCourse):
+            return  # this rank is sent whole batches, and has no position
         if first["epoch"] and first["epoch"]["taken"] and first["sizes"] != self._sizes():
             raise CheckpointError(
                 f"The loader was saved within an epoch as {first['sizes']}, but is now "
