@@ -283,3 +283,13 @@ def collective_counts() -> dict[str, int]:
     """How many collectives this rank has begun in each of `torch.distributed`'s groups, by name."""
     groups: Any = torch.distributed.distributed_c10d._world.pg_names
     return {name: group._get_sequence_number_for_group() for group, name in list(groups.items())}
+
+
+@functools.cache
+def attention_kernels() -> Mapping[str, tuple[Operator, Operator]]:
+    """What `scaled_dot_product_attention` may run on a GPU: each kernel, forward and backward."""
+    names = {k: f"_scaled_dot_product_{k}_attention" for k in ("flash", "efficient", "cudnn")}
+    return {
+        kernel: (getattr(_aten, name).default, getattr(_aten, f"{name}_backward").default)
+        for kernel, name in names.items()
+    }

@@ -3,6 +3,7 @@
 from meshwright.rules import (
     batched,
     elementwise,
+    fused_attention,
     indexing,
     layers,
     losses,
@@ -14,6 +15,7 @@ from meshwright.rules import (
 __all__ = [
     "batched",
     "elementwise",
+    "fused_attention",
     "indexing",
     "layers",
     "losses",

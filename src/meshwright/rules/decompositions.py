@@ -45,7 +45,7 @@ def may_decompose(operator: Operator) -> bool:
     )
 
 
-def _decomposes(*operators: Operator) -> Callable[[Decomposition], Decomposition]:
+def decomposes(*operators: Operator) -> Callable[[Decomposition], Decomposition]:
     def register(function: Decomposition) -> Decomposition:
         _OURS.update(dict.fromkeys(operators, function))
         return function
@@ -78,7 +78,7 @@ def _mean_of_labels(operator: Operator) -> Decomposition:
 
 
 for _operator in aten.nll_loss_forward.default, aten.nll_loss2d_forward.default:
-    _decomposes(_operator)(_mean_of_labels(_operator))
+    decomposes(_operator)(_mean_of_labels(_operator))
 
 
 def _channels(image: Tensor) -> tuple[list[int], list[int], int]:
@@ -87,7 +87,7 @@ def _channels(image: Tensor) -> tuple[list[int], list[int], int]:
     return dims, [-1] + [1] * (image.ndim - 2), math.prod(image.shape[dim] for dim in dims)
 
 
-@_decomposes(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)
+@decomposes(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)
 def _batch_norm(
     image: Tensor,
     weight: Tensor | None,
@@ -112,7 +112,7 @@ def _batch_norm(
     return result, mean, (variance + eps).rsqrt()
 
 
-@_decomposes(aten.native_batch_norm_backward.default)
+@decomposes(aten.native_batch_norm_backward.default)
 def _batch_norm_backward(
     gradient: Tensor,
     image: Tensor,
@@ -146,7 +146,7 @@ def _batch_norm_backward(
     )
 
 
-@_decomposes(aten.convolution_backward.default)
+@decomposes(aten.convolution_backward.default)
 def _convolution_backward(gradient: Tensor, image: Tensor, weight: Tensor, *settings: Any) -> Any:
     """The bias's gradient goes apart: unlike the others, it knows nothing of input channels."""
     _, *geometry, wanted = settings
@@ -159,7 +159,7 @@ def _convolution_backward(gradient: Tensor, image: Tensor, weight: Tensor, *sett
     return *results, gradient.sum(_channels(gradient)[0])
 
 
-@_decomposes(aten.as_strided.default)
+@decomposes(aten.as_strided.default)
 def _as_strided(
     tensor: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None
 ) -> Any:
@@ -185,14 +185,14 @@ def _copy_of(view: Callable[..., Any]) -> Decomposition:
     return copy
 
 
-_decomposes(aten.narrow_copy.default)(_copy_of(torch.narrow))
-_decomposes(aten.view_copy.default)(_copy_of(torch.reshape))
-_decomposes(aten.permute_copy.default)(_copy_of(torch.permute))
-_decomposes(aten.unbind_copy.int)(_copy_of(torch.unbind))
-_decomposes(aten.dist.default)(lambda one, other, p: torch.linalg.vector_norm(one - other, p))
+decomposes(aten.narrow_copy.default)(_copy_of(torch.narrow))
+decomposes(aten.view_copy.default)(_copy_of(torch.reshape))
+decomposes(aten.permute_copy.default)(_copy_of(torch.permute))
+decomposes(aten.unbind_copy.int)(_copy_of(torch.unbind))
+decomposes(aten.dist.default)(lambda one, other, p: torch.linalg.vector_norm(one - other, p))
 
 
-@_decomposes(aten.linalg_vector_norm.default)
+@decomposes(aten.linalg_vector_norm.default)
 def _norm(tensor: Tensor, order: float, dim: Any, keepdim: bool, dtype: torch.dtype | None) -> Any:
     """As a sum, so that the norm of a split tensor moves one number and not the tensor."""
     if order not in (1, 2, math.inf) or not tensor.is_floating_point() or not tensor.numel():

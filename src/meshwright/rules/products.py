@@ -51,7 +51,7 @@ def attention(call: Call) -> Rule:
     return Rule(
         call,
         {**inputs, "key": keys, "value": keys, "logsumexp": rows},
-        [queries, keys, keys] if backward else [queries, rows],
+        [queries, keys, keys, queries][: len(call.outputs)] if backward else [queries, rows],
         reduced="s" if backward else "",
         local=lambda _: call.local().through(bodies.dense_rows),
         flops=(10 if backward else 4) * query.numel * key.shape[2],
