@@ -1,10 +1,14 @@
 """Groups of real ranks, started once and shared by all tests."""
 
+import contextlib
+import itertools
 import os
 
 import pytest
+import torch
 
 from meshwright.comm.pool import RankPool
+from tests.support.jobs import Forker
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -29,6 +33,30 @@ def ranks(own_cache):
     yield get
     for pool in pools.values():
         pool.close()
+
+
+@pytest.fixture(scope="session")
+def forker(own_cache):
+    with contextlib.closing(Forker()) as forker:
+        yield forker
+
+
+@pytest.fixture
+def start_job(forker, tmp_path):
+    """`start_job(source, 3)` runs a script on three new ranks."""
+    folders = (tmp_path / f"job{number}" for number in itertools.count())
+
+    def start(source, count, transport="auto", **variables):
+        variables["MESHWRIGHT_TRANSPORT"] = transport
+        return forker.start(next(folders), source, count, **variables)
+
+    yield start
+    forker.kill_ranks()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
 
 
 @pytest.fixture(params=["auto", "gloo"], ids=["shared-memory", "gloo"])

@@ -48,6 +48,8 @@ class Card(NamedTuple):
     cores: list[int]
     first_address: str | None  # of rank 0's host, as this rank resolves it
     silence: float
+    network: str  # equal on ranks that have one loopback interface
+    chosen_gpu: int
 
     @classmethod
     def own(cls, seat: Seat) -> Card:
@@ -57,7 +59,9 @@ class Card(NamedTuple):
         memory, name = memory_identity(), platform.node()
         cores = sorted(os.sched_getaffinity(0)) if memory else []
         address = network.resolve(seat.address)
-        return cls(memory or name, name, bool(memory), wanted == "gloo", cores, address, _silence())
+        gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+        facts = cores, address, _silence(), network.identity(), gpu
+        return cls(f"{facts[3]} {memory}", name, bool(memory), wanted == "gloo", *facts)
 
 
 def _silence() -> float:
@@ -78,8 +82,14 @@ class Roster:
         self.neighbours = [r for r, host in enumerate(self.hosts) if host == self.hosts[rank]]
         self.silence = cards[0].silence
 
+    def gpu(self, count: int) -> int:
+        """Which of the `count` that this rank sees is its own. A launcher may show it one."""
+        if any(self.cards[peer].chosen_gpu for peer in self.neighbours):  # by Ray, or by the script
+            return self.cards[self.rank].chosen_gpu
+        return self.neighbours.index(self.rank) % count
+
     def interface(self) -> tuple[str, str]:
-        if max(self.hosts) == 0:
+        if len({card.network for card in self.cards}) == 1:
             return network.LOOPBACK_INTERFACE, network.LOOPBACK
         addresses = (card.first_address for card in (self.cards[self.rank], *self.cards))
         return network.interface_towards(next(filter(None, addresses), None))
@@ -120,7 +130,7 @@ def connect(
         wires = doorway.connect(rank, signs)
     # Groups that the user makes later need the interface too.
     os.environ.setdefault(network.INTERFACE_VARIABLE, interface)
-    if max(roster.hosts) == 0:
+    if address == network.LOOPBACK:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
     if not dist.is_initialized():
         backend = "cpu:gloo,cuda:nccl" if uses_nccl else "gloo"

@@ -8,6 +8,7 @@ import json
 import math
 import os
 import socket
+import threading
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -80,14 +81,13 @@ def _join(limit: timedelta | None) -> Job:
     if seat.size == 1:
         if launcher:
             atexit.register(_leave, os.getpid(), Sentinel(os.getpid(), launcher, speaks=True))
-        return Job(0, 1, _take_device(0), _unlinked(0, 1), (0,))
+        return Job(0, 1, _take_device(Roster(0, [card])), _unlinked(0, 1), (0,))
     try:
         world = dist.group.WORLD
         store = world.get_group_store() if world else open_store(seat, limit or JOIN_LIMIT)
         meeting = Meeting(store, seat, limit or JOIN_LIMIT)
         roster = Roster(seat.rank, [Card(*each) for each in meeting.gather(card)])
-        local_rank = roster.neighbours.index(seat.rank)
-        own_device = _take_device(local_rank)
+        own_device = _take_device(roster)
         transport = connect(meeting, roster, own_device, limit)
     except dist.DistError as error:
         raise CommunicationError(
@@ -95,9 +95,11 @@ def _join(limit: timedelta | None) -> Job:
             "Look for an earlier error of rank 0, or of the launcher."
         ) from None
     wires = [peer.wire for peer in transport.watch.wires.peers.values()]
-    sentinel = Sentinel(os.getpid(), launcher, local_rank == 0, wires, roster.silence)
+    speaks = seat.rank == roster.neighbours[0]
+    sentinel = Sentinel(os.getpid(), launcher, speaks, wires, roster.silence)
     atexit.register(_leave, os.getpid(), sentinel, transport)
     report_once(transport.watch, tells_launcher=GUARDED_VARIABLE in os.environ)
+    _leave_with_thread(transport)
     joined = Job(seat.rank, seat.size, own_device, transport, roster.hosts)
     place = [seat.rank, str(own_device), roster.hosts]
     os.environ[_PARENT_VARIABLE] = json.dumps([_seat_variables(), *place])
@@ -110,14 +112,24 @@ def _adopted_seat() -> Seat:
     return dataclasses.replace(seat, address=os.environ.get("MASTER_ADDR") or seat.address)
 
 
-def _take_device(local_rank: int) -> torch.device:
+def _take_device(roster: Roster) -> torch.device:
     if not torch.cuda.is_available():
         keep_freed_memory()
         return torch.device("cpu")
-    # A launcher may show each rank its own card alone, and a script may have chosen one already.
-    index = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
-    torch.cuda.set_device(index := index or local_rank % torch.cuda.device_count())
+    torch.cuda.set_device(index := roster.gpu(torch.cuda.device_count()))
     return torch.device("cuda", index)
+
+
+def _leave_with_thread(transport: Transport) -> None:
+    """Ray Train runs a rank's function in a thread, and keeps the process when that returns."""
+    function = threading.current_thread()
+
+    def leave() -> None:
+        function.join()
+        transport.watch.announce_exit()
+
+    if function.name.startswith("TrainingThread"):
+        threading.Thread(target=leave, daemon=True).start()
 
 
 def _unlinked(own: int, size: int) -> Transport:

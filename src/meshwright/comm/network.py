@@ -9,6 +9,7 @@ import secrets
 import socket
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 import psutil
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
@@ -37,6 +38,14 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+
+def identity() -> str:
+    """Equal on ranks that reach each other on loopback."""
+    if sys.platform != "linux":
+        return socket.gethostname()
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot} {os.readlink('/proc/self/ns/net')}"
 
 
 def loopback_store(port: int = 0) -> TCPStore:

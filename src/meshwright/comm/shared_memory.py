@@ -13,7 +13,6 @@ import mmap
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Self
 
 import torch
@@ -46,12 +45,8 @@ _Piece = tuple[Tensor, Tensor, int]
 
 
 def memory_identity() -> str | None:
-    """Equal on ranks that can open each other's memory; None where there is no way to."""
-    if sys.platform != "linux":
-        return None
-    namespaces = (os.readlink(f"/proc/self/ns/{name}") for name in ("pid", "net"))
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return " ".join([boot, str(os.getuid()), *namespaces])
+    """Equal on a host's ranks that can open each other's memory; None where there is no way to."""
+    return f"{os.getuid()} {os.readlink('/proc/self/ns/pid')}" if sys.platform == "linux" else None
 
 
 class Window:

@@ -93,11 +93,15 @@ class Watch:
         bare = {rank: header.decode(errors="replace") for rank, header in headers.items()}
         return bare | told() | {self.rank: own}
 
-    def leave(self) -> None:
-        """Gloo drops what a rank has sent if it exits too soon, so it asks its peers first."""
+    def announce_exit(self) -> None:
+        """This rank will make no more calls."""
         self._is_aware = True
         for peer, link in self.links.items():
             self.wires.tell("exited", link.counts(peer)[0], [peer])
+
+    def leave(self) -> None:
+        """Gloo drops what a rank has sent if it exits too soon, so it asks its peers first."""
+        self.announce_exit()
 
         def is_released() -> bool:
             return self.fault is not None or all(

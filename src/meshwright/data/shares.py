@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from meshwright import randomness
 from meshwright.comm import job
+from meshwright.comm.upload import upload
 from meshwright.errors import LoaderError
 from meshwright.layout.layout import split_along
 from meshwright.randomness import RandomState
@@ -107,7 +108,7 @@ def join_shares(own_share: Any) -> Any:
         rows = sum(kinds[index][0][0] for _, kinds in shares)
         local = tensors[index] if tensors else torch.empty((0, *shape[1:]), dtype=dtype)
         layout = split_along(mesh, (rows, *shape[1:]), 0)
-        joined.append(from_piece(local.to(own.device, dtype, non_blocking=True), layout))
+        joined.append(from_piece(upload(local.to(dtype), own.device), layout))
     return fill(_join_strings([template for template, _ in shares]), joined)
 
 

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from meshwright.comm.upload import upload
 from meshwright.errors import BatchError, MeshwrightError, ModeError
 from meshwright.structure import Slot, digest, fill, flatten
 
@@ -37,7 +38,7 @@ class Batch:
         dims = [0 if tensor.ndim and tensor.shape[0] == size else None for tensor in tensors]
         if batch_dims is not None:
             _apply_dims(template, batch_dims, tensors, dims)
-        return cls([tensor.to(device) for tensor in tensors], template, dims)
+        return cls([upload(tensor, device) for tensor in tensors], template, dims)
 
     def build(self, tensors: Sequence[Tensor]) -> Any:
         return fill(self.template, tensors)

@@ -21,7 +21,9 @@ STAGE_AXIS = "pipeline stage"
 
 def own_rank() -> int:
     """This process's rank, read without joining the job."""
-    return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
+    by_srun = "RANK" not in os.environ and "SLURM_STEP_NUM_TASKS" in os.environ
+    given = os.environ.get("SLURM_PROCID" if by_srun else "RANK")
+    return dist.get_rank() if dist.is_initialized() else int(given or 0)
 
 
 class ProcessMesh:
