@@ -70,7 +70,11 @@ class PlanError(StrategyError):
 
 
 class CommunicationError(MeshwrightError, RuntimeError):
-    """Ranks made different collective calls, or one of them is gone."""
+    """The ranks cannot meet, or one of them has died, frozen or been cut off."""
+
+
+class MismatchError(CommunicationError):
+    """Ranks made different collective calls, or some ended without making one."""
 
 
 class RankError(MeshwrightError, RuntimeError):

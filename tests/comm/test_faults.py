@@ -62,7 +62,7 @@ def test_ranks_that_wait_for_each_other_in_a_ring_are_told(start_job, transport)
     running = start_job(source, 3, transport)
     assert running.finish() == [1, 1, 1]
     assert running.errors.count("The ranks wait for each other") == 1
-    assert len(re.findall(r"rank \d: all_reduce.*script.py:3", running.errors)) == 3
+    assert len(re.findall(r"rank \d: .*script.py:3", running.errors)) == 3
 
 
 def test_a_collective_of_pytorch_s_against_one_of_ours_is_told(start_job):
@@ -88,7 +88,7 @@ def test_a_chain_of_ranks_behind_a_slow_one_is_no_deadlock():
 def test_only_one_rank_saves(start_job, transport):
     running = start_job("if mw.rank() == 0:\n    mw.save('folder', {'step': 1})", 3, transport)
     assert running.finish() == [1, 0, 0]
-    assert re.search(r"All ranks must call .*save.*\nRanks? 1.* exited", running.errors)
+    assert re.search(r"All ranks must call .*save.*\n.*Ranks? [12].* exited", running.errors)
     assert "script.py:3" in running.errors
 
 

@@ -4,6 +4,7 @@ The ranks are forks of one process that has imported meshwright, so a job starts
 """
 
 import contextlib
+import gc
 import json
 import os
 import runpy
@@ -94,8 +95,7 @@ class Forker:
 
 def _serve():
     """Returns only in a rank, which then ends as any script does."""
-    import torch._dynamo  # noqa: F401  (every optimizer imports it, which takes seconds)
-
+    gc.freeze()  # or each rank would copy and sweep the whole heap as it exits
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     for line in sys.stdin:
         if os.fork():
@@ -108,6 +108,7 @@ def _serve():
             code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
             name.with_suffix(".code").write_text(str(code))
             os._exit(0)
+        os.setsid()
         os.environ.update(variables)
         os.chdir(name.parent)
         for descriptor, suffix in (1, ".out"), (2, ".err"):

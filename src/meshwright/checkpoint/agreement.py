@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from meshwright.comm import job
 from meshwright.comm.transport import Transport
-from meshwright.errors import CheckpointWarning, CommunicationError, MeshwrightError, RankError
+from meshwright.errors import CheckpointWarning, MeshwrightError, MismatchError, RankError
 
 Result = TypeVar("Result")
 
@@ -36,8 +36,8 @@ def meet(call: str, item: Result) -> list[Result]:
     """The first exchange of a public function."""
     try:
         return job.current().transport.gather_objects(item, f"{call}, which all ranks must call")
-    except CommunicationError as error:
-        raise CommunicationError(f"All ranks must call {call}, at one point.\n{error}") from None
+    except MismatchError as error:
+        raise MismatchError(f"All ranks must call {call}, at one point.\n{error}") from None
 
 
 def notify(message: str) -> None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from meshwright import internals
+from meshwright.errors import CommunicationError, MismatchError
 from meshwright.source_lines import blame
 
 _SAME_CALLS = "Every rank must make the same calls, in the same order."
@@ -23,6 +24,16 @@ class Foreign(NamedTuple):
     call: str
     group: str
     number: int
+
+
+class Fault(NamedTuple):
+    """Why nothing more can be exchanged."""
+
+    text: str
+    is_mismatch: bool = False
+
+    def error(self) -> CommunicationError:
+        return (MismatchError if self.is_mismatch else CommunicationError)(self.text)
 
 
 def located(call: bytes | str, thread: int) -> str:
@@ -52,7 +63,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"Ranks {', '.join(map(str, others))} and {last}" if others else f"Rank {last}"
 
 
-def _listing(calls: Mapping[int, str]) -> str:
+def listing(calls: Mapping[int, str]) -> str:
     groups: dict[str | int, list[int]] = {}
     for rank, call in sorted(calls.items()):
         groups.setdefault(call if len(calls) > _MOST_LINES else rank, []).append(rank)
@@ -62,11 +73,12 @@ def _listing(calls: Mapping[int, str]) -> str:
 
 def different_calls(calls: Mapping[int, str]) -> str:
     advice = f"If one rank makes a collective call, all ranks must call it. {_SAME_CALLS}"
-    return f"The ranks made different calls:\n{_listing(calls)}\n{advice}"
+    return f"The ranks made different calls:\n{listing(calls)}\n{advice}"
 
 
-def deadlock(calls: Mapping[int, str]) -> str:
-    return f"The ranks wait for each other in different calls:\n{_listing(calls)}\n{_SAME_CALLS}"
+def deadlock(calls: Mapping[int, str]) -> Fault:
+    text = f"The ranks wait for each other in different calls:\n{listing(calls)}\n{_SAME_CALLS}"
+    return Fault(text, is_mismatch=True)
 
 
 class Loss(NamedTuple):
@@ -74,14 +86,15 @@ class Loss(NamedTuple):
 
     what: str
     advice: str
+    is_mismatch: bool = False
 
-    def told(self, rank: int, call: str | None) -> str:
+    def told(self, rank: int, call: str | None) -> Fault:
         waiting = f"\nRank {rank} was waiting in: {call}" if call else ""
-        return f"{self.what}.{waiting}\n{self.advice}"
+        return Fault(f"{self.what}.{waiting}\n{self.advice}", self.is_mismatch)
 
 
 def exited(who: str) -> Loss:
-    return Loss(f"{who} exited", "That call is collective: all ranks must call it.")
+    return Loss(f"{who} exited", "That call is collective: all ranks must call it.", True)
 
 
 def died(who: str) -> Loss:

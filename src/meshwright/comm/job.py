@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from meshwright.comm.allocator import keep_freed_memory
 from meshwright.comm.connecting import Card, Roster, connect
+from meshwright.comm.faults import Fault
 from meshwright.comm.first_cause import report_once
 from meshwright.comm.meeting import JOIN_LIMIT, Meeting, open_store
 from meshwright.comm.seat import Seat, find_seat, torchrun_agent
@@ -152,7 +153,7 @@ def _as_child() -> Job | None:
 
 
 def _disown(transport: Transport) -> None:
-    transport.watch.fault = (
+    transport.watch.fault = Fault(
         f"This process was started by rank {transport.rank}, and is no rank itself.\n"
         "Make collective calls in the rank's own process, not in a loader's worker."
     )

@@ -15,9 +15,7 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
-import cloudpickle
-
-from meshwright.comm import job
+from meshwright.comm import job, shipping
 from meshwright.comm.launch import describe_exit, rank_environment
 from meshwright.comm.network import LOOPBACK, loopback_store
 from meshwright.comm.sentinel import Sentinel
@@ -72,7 +70,7 @@ class RankPool:
 
     def send(self, call: Any, is_last: bool) -> list[Any]:
         """After its last call a rank exits, so that one which still waits for it gets an error."""
-        message = cloudpickle.dumps(call)
+        message = shipping.dumps(call)
         try:
             for pipe in self._pipes:
                 with contextlib.suppress(ConnectionError):  # its reply says why it is gone
@@ -156,7 +154,7 @@ def serve(descriptor: int) -> None:
         while message := pipe.recv_bytes():
             try:
                 function, args, kwargs = pickle.loads(message)
-                reply = cloudpickle.dumps((None, function(*args, **kwargs)))
+                reply = shipping.dumps((None, function(*args, **kwargs)))
             except BaseException as error:
                 complain(error)
                 return

@@ -23,7 +23,7 @@ class SideWatch(Watch):
         self.links = dict.fromkeys(link.peers, link)
         self._main.asides.append(self)
 
-    def give_up(self, fault: str) -> None:
+    def give_up(self, fault: faults.Fault) -> None:
         self.fault = self.fault or fault
 
     def calls(self, call: bytes, peers: Sequence[int], headers: dict[int, bytes]) -> dict[int, str]:

@@ -31,7 +31,7 @@ from meshwright.comm.link import (
 from meshwright.comm.shared_memory import SharedMemoryLink, Window
 from meshwright.comm.side_watch import SideWatch
 from meshwright.comm.watch import Watch
-from meshwright.errors import CommunicationError, MeshwrightError, RankError
+from meshwright.errors import CommunicationError, MeshwrightError, MismatchError, RankError
 from meshwright.layout.layout import share
 from meshwright.structure import fill, flatten
 
@@ -288,7 +288,7 @@ class Transport:
             setattr(error, _RELAYED, True)
         else:
             calls = self.watch.calls(expected, peers, wrong)
-            error = CommunicationError(faults.different_calls(calls))
+            error = MismatchError(faults.different_calls(calls))
         with contextlib.suppress(CommunicationError):
             self._announce(error)
         self._stale.difference_update(failed)

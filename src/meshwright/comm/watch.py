@@ -48,7 +48,7 @@ class Watch:
         self.rank, self.hosts = rank, hosts
         self.links: dict[int, Link] = {}
         self.waiting: Waiting | None = None
-        self.fault: str | None = None  # once it is set, nothing more can be exchanged
+        self.fault: faults.Fault | None = None  # once it is set, nothing more can be exchanged
         self.has_failed = False
         self.refusals = 0
         self.on_stranded: Callable[[CommunicationError], None] = lambda _: None
@@ -71,10 +71,10 @@ class Watch:
         until(lambda: self.fault, _ANSWER_SECONDS)
         if self.fault is None and (waiting := self.waiting):
             self._lose(faults.unreachable(self._name([waiting.peer]), detail), waiting)
-        self._is_aware, self.waiting = True, None
-        return CommunicationError(self.fault)
+        self._is_aware = True
+        return (self.fault or faults.Fault(detail)).error()
 
-    def give_up(self, fault: str) -> None:
+    def give_up(self, fault: faults.Fault) -> None:
         """Every wait of the job ends with this error."""
         if self.fault is None and self.links:
             self.wires.tell("fault", fault)
@@ -114,7 +114,7 @@ class Watch:
         self.wires.ring()
         self._thread.join()
         self.wires.abandon()
-        self.fault = self.fault or f"Rank {self.rank} has left the job, because it is exiting."
+        self.fault = self.fault or faults.Fault(f"Rank {self.rank} has left the job, to exit.")
 
     def _run(self) -> None:
         while self._is_running:
@@ -122,7 +122,7 @@ class Watch:
                 if kind == "probe":
                     self._follow(**content)
                 elif kind == "fault":
-                    self.fault = self.fault or content
+                    self.fault = self.fault or faults.Fault(*content)
             watches = self, *self.asides
             for watch in watches:
                 watch._tend()
@@ -251,6 +251,4 @@ class Watch:
         if self.wires.clock - self._stranded_at > _GRACE_SECONDS:
             if loss:
                 self.give_up(loss.told(self.rank, foreign.call if foreign else None))
-            self._is_aware = True
-            error = CommunicationError(self.fault)
-            threading.Thread(target=self.on_stranded, args=(error,), daemon=True).start()
+            threading.Thread(target=self.on_stranded, args=(self.error(),), daemon=True).start()

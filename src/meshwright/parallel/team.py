@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from meshwright import internals
-from meshwright.comm import job
-from meshwright.errors import CommunicationError
+from meshwright.comm import faults, job
+from meshwright.errors import MismatchError
 from meshwright.layout.mesh import ProcessMesh
 
 END_OF_BACKWARD = "ending a backward pass"
@@ -63,16 +64,17 @@ class Team:
         )
         try:
             words = job.current().transport.gather_objects(word, "a step of a model", self.ranks)
-        except CommunicationError as error:
-            raise CommunicationError(f"{error}\n{ADVICE}") from None
+        except MismatchError as error:
+            raise MismatchError(f"{error}\n{ADVICE}") from None
         points = {word.point for word in words}
         reached = None
         if None not in points:
             reached, *others = sorted(points - {DONE} or points, key=str)
             if others:
-                places = zip(self.ranks, words, strict=True)
-                where = ", ".join(f"rank {rank} is {word.point}" for rank, word in places)
-                raise CommunicationError(f"The ranks are out of step: {where}.\n{ADVICE}")
+                own = faults.located(str(point), threading.get_ident())
+                places = job.current().transport.gather_objects(own, "say where", self.ranks)
+                where = faults.listing(dict(zip(self.ranks, places, strict=True)))
+                raise MismatchError(f"The ranks are out of step:\n{where}\n{ADVICE}")
         for number, member in members.items():
             # A model that some rank has already dropped takes no part.
             if all(number in word.news for word in words):
