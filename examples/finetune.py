@@ -2,6 +2,8 @@
 
 import argparse
 import itertools
+import signal
+import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -69,15 +71,20 @@ else:
 
 model.train()
 epochs = itertools.chain.from_iterable(itertools.repeat(loader))
-with Progress(console=console, transient=True) as progress:
+with Progress(console=console, transient=True) as progress, mw.catch_signals() as caught:
     for step in progress.track(range(done + 1, options.steps + 1), description="Training"):
         loss = model(next(epochs))
         schedule.step()
         is_last = step == options.steps
         if step % 10 == 0 or is_last:
             console.print(f"step {step}/{options.steps}: loss {loss:.3f}")
-        if options.checkpoint and (step % options.save_every == 0 or is_last):
-            mw.save(options.checkpoint, state | {"step": step, "before": before}, wait=is_last)
+        request = caught()  # SIGUSR1 asks for a checkpoint, and SIGTERM for one and then a stop
+        is_urgent = is_last or request is not None
+        if options.checkpoint and (step % options.save_every == 0 or is_urgent):
+            mw.save(options.checkpoint, state | {"step": step, "before": before}, wait=is_urgent)
+        if request == signal.SIGTERM:
+            console.print(f"Stopped after step {step}")
+            sys.exit(128 + request)
 console.print(f"\nHeld-out loss: {before:.3f} before, {held_out_loss():.3f} after")
 
 if options.checkpoint:

@@ -51,7 +51,7 @@ def test_a_mismatch_shows_each_rank_s_call_and_line(ranks, transport, other, sho
     lines = other.__code__.co_firstlineno, usual.__code__.co_firstlineno + 1
     for text in ranks(3, transport).run(body):
         assert re.search(rf"rank 1: .*{shown}.*test_faults.py:{lines[0]}\n", text), text
-        assert re.search(rf"rank [02]: .*float32.*test_faults.py:{lines[1]}\n", text), text
+        assert re.search(rf"rank [02]: .*all_reduce.*test_faults.py:{lines[1]}\n", text), text
 
 
 def test_ranks_that_wait_for_each_other_in_a_ring_are_told(start_job, transport):

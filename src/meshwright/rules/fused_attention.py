@@ -136,7 +136,7 @@ class _Dropped:
         self.weights = scores.softmax(-1).masked_fill(scores == -math.inf, 0)
 
     def forward(self, kept: Tensor) -> Tensor:
-        return (self.weights * kept * self._boost @ self._value).to(self._dtype)
+        return torch.matmul(self.weights * kept * self._boost, self._value).to(self._dtype)
 
     def backward(self, grad_out: Tensor, kept: Tensor) -> list[Tensor]:
         grad_out, dropped = grad_out.to(self.weights.dtype), self.weights * kept * self._boost

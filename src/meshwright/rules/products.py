@@ -6,7 +6,7 @@ import math
 
 from meshwright.rules import bodies
 from meshwright.rules.call import Call
-from meshwright.rules.rule import Dimension, Rule, rule
+from meshwright.rules.rule import Dimension, Dimensions, Rule, rule
 
 
 @rule("mm bmm addmm baddbmm")
@@ -48,10 +48,11 @@ def attention(call: Call) -> Rule:
     rows.append(None if call["is_causal"] else "s")
     queries, keys = [*rows, None], ["b", "h", None, None]
     inputs = dict.fromkeys(["query", "attn_mask", "out", "grad_out"], queries)
+    gradients: list[Dimensions] = [queries, keys, keys, queries]  # the last is a trained mask's
     return Rule(
         call,
         {**inputs, "key": keys, "value": keys, "logsumexp": rows},
-        [queries, keys, keys, queries][: len(call.outputs)] if backward else [queries, rows],
+        gradients[: len(call.outputs)] if backward else [queries, rows],
         reduced="s" if backward else "",
         local=lambda _: call.local().through(bodies.dense_rows),
         flops=(10 if backward else 4) * query.numel * key.shape[2],
