@@ -17,6 +17,7 @@ from torch.nn.modules import module as module_hooks
 from meshwright import internals, randomness
 from meshwright.comm import job
 from meshwright.errors import CaptureError, MeshwrightError
+from meshwright.graph.checkpointing import traceable_checkpoints
 from meshwright.graph.function_modes import Tracing
 from meshwright.graph.graph import Graph
 from meshwright.graph.python_state import Snapshot
@@ -134,7 +135,7 @@ def _trace(task: Task, batch: Batch, device: torch.device, state: Snapshot) -> t
     with randomness.preserved(TRACING_SEED), _scopes(task.module, recorder), _no_cast_cache():
         streams = RandomState.read()
         try:
-            with within_step("traced"):
+            with within_step("traced"), traceable_checkpoints():
                 _run(task, batch, recorder)
         except MeshwrightError:
             raise
