@@ -173,3 +173,11 @@ def test_collectives_of_torch_distributed_are_counted_by_group():
     before = internals.collective_counts()[name]
     torch.distributed.all_reduce(torch.ones(1))
     assert internals.collective_counts()[name] == before + 1
+
+
+def test_a_profiler_misses_only_what_is_unprofiled():
+    with torch.profiler.profile() as profiler:
+        with internals.unprofiled():
+            torch.ones(2).sin()
+        torch.ones(2).cos()
+    assert {"aten::sin", "aten::cos"} & {event.name for event in profiler.events()} == {"aten::cos"}

@@ -260,6 +260,16 @@ def without_autograd() -> AbstractContextManager[Any]:
     return torch._C._AutoDispatchBelowADInplaceOrView()
 
 
+class unprofiled:
+    """No profiler sees what this thread starts within the block."""
+
+    def __enter__(self) -> None:
+        torch._C._autograd._enable_record_function(False)
+
+    def __exit__(self, *_: object) -> None:
+        torch._C._autograd._enable_record_function(True)
+
+
 def onednn_linear(
     rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
 ) -> torch.Tensor:

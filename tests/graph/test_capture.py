@@ -142,7 +142,6 @@ def train_with_one_notice(make, match, **pins):
         (hooks_an_activation, "register_hook"),
         (clamps_a_parameter, "second.weight"),
         (assigns_data, ".data"),
-        (checkpoints_reentrantly, "tracing it failed"),
     ],
 )
 @pytest.mark.parametrize("sharding", [0, 3])
@@ -231,6 +230,7 @@ class Doubled(torch.autograd.Function):
         sets_a_flag_once,
         reads_constants,
         checkpoints,
+        checkpoints_reentrantly,
         lambda _, h: Doubled.apply(h),
     ],
 )

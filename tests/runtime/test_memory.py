@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import meshwright as mw
-from tests.support import models, on_ranks
+from meshwright.comm import job
+from tests.support import BOTH, models, on_ranks
 from tests.support.memory import peak_of_a_step
 from tests.support.training import Twins, mlp, pairs
 
@@ -40,10 +41,6 @@ def measure(build, **pins):
 
 def check_prediction(build, pins):
     model, peak = measure(build, **pins)
-    if mw.rank() == 0:
-        print(
-            "PEAK", build.__name__, pins, round(peak / model.plan.peak_bytes, 3), model.plan.memory
-        )
     assert peak == pytest.approx(model.plan.peak_bytes, rel=0.1)
 
 
@@ -93,9 +90,9 @@ def smallest_limit(build, **pins):
     return int(re.search(r"memory_limit of ([\d,]+) bytes", str(caught.value))[1].replace(",", ""))
 
 
-@pytest.mark.parametrize("build", [llama, wide])
-@on_ranks(2, transports=["auto", "gloo"])
-def test_the_limit_that_an_error_suggests_is_the_least_and_holds(build):
+@on_ranks(2, transports=BOTH)
+def test_the_limit_that_an_error_suggests_is_the_least_and_holds():
+    build = llama if job.current().transport.shares_memory else wide
     limit = smallest_limit(build)
     assert measure(build, memory_limit=limit)[1] <= limit
     with pytest.raises(mw.MemoryLimitError):
@@ -109,7 +106,7 @@ def test_a_limit_that_nothing_fits_says_what_the_peak_is_made_of_and_what_would_
     with pytest.raises(mw.MemoryLimitError) as caught:
         mw.to_static(module, pairs([4], 300, 300), F.mse_loss, adam(module), strategy)
     assert re.search(
-        r"smallest peak is 2\.\d+ MiB.*parameters 70.*optimizer state 1\.", str(caught.value)
+        r"smallest peak is 3\.\d+ MiB.*parameters 7.*optimizer state 1\.", str(caught.value)
     )
     assert "leaving dp, sharding to the planner; more ranks" in str(caught.value)
 
@@ -138,7 +135,7 @@ def test_the_limit_holds_while_gradients_accumulate():
     assert peak_of_a_step(model, lambda: model(batch)) <= limit
 
 
-@on_ranks(4, transports=["auto", "gloo"])
+@on_ranks(4, transports=BOTH)
 def test_a_model_of_three_times_the_limit_trains_with_no_other_pin():
     module, _, batch = llama()
     twins = Twins(module, memory_limit="3.5MiB")

@@ -212,6 +212,17 @@ def test_a_loader_feeds_a_pipeline_and_a_layer_may_be_unfrozen():
 
 
 @on_ranks(2)
+def test_a_parameter_without_dimensions_is_updated_in_its_stage():
+    class Scaled(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x) * self.gain
+
+    module = Scaled(*mlp())
+    module.gain = nn.Parameter(torch.tensor(2.0))
+    Twins(module, F.mse_loss, lambda m: torch.optim.AdamW(m.parameters()), pp=2).train(pairs())
+
+
+@on_ranks(2)
 def test_batch_norm_runs_in_a_pipeline_of_one_micro_batch_and_refuses_more():
     batches = models.batches("resnet")[:2]
     assert Twins(models.build("resnet"), pp=2).train(batches).plan.micro_batches == 1
@@ -315,7 +326,7 @@ def test_a_model_keeps_its_own_checkpointing(reentrant):
 
 @on_ranks(3)
 def test_more_stages_than_layers_is_an_error_before_any_training():
-    with pytest.raises(mw.StrategyError, match="pp=3 needs 3 stages, but .* at most 2"):
+    with pytest.raises(mw.StrategyError, match=r"pp=3 needs 3 stages, but .* at most 2"):
         Twins(mlp(), F.mse_loss, loader=pairs(), pp=3)
 
 

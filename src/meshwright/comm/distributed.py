@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshwright import internals
 from meshwright.comm.link import (
     HEADER_BYTES,
     NEVER,
@@ -31,7 +32,7 @@ from meshwright.comm.link import (
 from meshwright.comm.nccl import Nccl
 from meshwright.comm.watch import Waiting, Watch
 
-_PACKED_BELOW = 1 << 18
+PACKED_BELOW = 1 << 18
 _HEADER_TAG, _DATA_TAG, _UNUSED_TAG = 0, 1, 2
 _CPU = torch.device("cpu")
 
@@ -58,7 +59,9 @@ class DistributedLink(Link):
     def _expect(self, peer: int) -> Any:
         """Gloo sends only when asked, so asking ahead saves each header half a round trip."""
         inbox = torch.frombuffer(self._inboxes[peer], dtype=torch.uint8)
-        return _attempt(self._gloo.recv, inbox, peer, _HEADER_TAG)
+        # A receive that outlives a profiler would write into its freed records.
+        with internals.unprofiled():
+            return _attempt(self._gloo.recv, inbox, peer, _HEADER_TAG)
 
     def _wait(self, work: Any, peer: int, call: bytes, peers: Sequence[int] = ()) -> None:
         watch = self._watch
@@ -216,7 +219,7 @@ class _Messages:
         small: dict[torch.device, list[int]] = defaultdict(list)
         for index, tensor in enumerate(tensors):
             place = tensor.device if tensor.device == device else _CPU
-            if tensor.nbytes < _PACKED_BELOW:
+            if tensor.nbytes < PACKED_BELOW:
                 small[place].append(index)
                 continue
             is_plain = tensor.is_contiguous() and not tensor.is_conj() and tensor.device == place

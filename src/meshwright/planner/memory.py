@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import collections
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from meshwright.comm.distributed import PACKED_BELOW
+from meshwright.layout.layout import Layout
 from meshwright.layout.route import Step, route
 from meshwright.planner.cluster import Cluster
 from meshwright.planner.lifetimes import Lifetimes, is_alias
@@ -165,17 +168,26 @@ class Usage:
             certain += element * max((step.target.largest for step in steps[:-1]), default=0)
             possible += size(source) * (source.value.producer is not None)
             if not self._cluster.shares_memory:
-                certain += element * max(_staged(step) for step in steps)
+                certain += max(_staged(step, element) for step in steps)
                 possible += size(target)
         return certain, possible
 
 
-def _staged(step: Step) -> float:
-    """The elements that a network's buffers hold beside source and target."""
-    ranks = step.source.mesh.size(step.axes)
-    if step.kind == "all_reduce":
-        return step.received if ranks == 2 else step.received / 2
-    return step.received if step.kind in ("reduce_scatter", "all_to_all") else 0
+def _staged(step: Step, itemsize: float) -> float:
+    """The bytes of a network's buffers. Only large pieces without gaps travel as they lie."""
+    peers = step.source.mesh.size(step.axes) - 1
+    if step.kind == "local" or not peers:
+        return 0
+    size = step.received * itemsize / (2 if step.kind == "all_reduce" and peers > 1 else 1)
+    is_small = size / peers < PACKED_BELOW
+
+    def has_gaps(layout: Layout) -> bool:
+        splits = (layout.splits[axis] for axis in step.axes if axis in layout.splits)
+        return any(math.prod(layout.shape[: split.dim]) * split.outer > 1 for split in splits)
+
+    # What is sent is cut out by the target's splits, and what arrives is put in by the source's.
+    arriving = is_small or bool(step.reduction) or has_gaps(step.source)
+    return size * (arriving + (is_small or has_gaps(step.target)))
 
 
 def _change(buffers: Sequence[Buffer], part: Part, sign: int) -> Profile:

@@ -94,6 +94,8 @@ def _is_local(row: dict[int, Tensor], layout: Layout | None, writes: list[int]) 
 
 
 def _piece(tensor: Tensor, layout: Layout | None) -> Tensor:
-    if layout is not None and tensor.shape == layout.shape:
+    # A plain number, such as a step count, is no piece, even beside a parameter without dimensions.
+    is_number = not tensor.ndim and not isinstance(tensor, DistTensor)
+    if layout is not None and tensor.shape == layout.shape and not is_number:
         return local_in(tensor, layout)
     return whole(tensor) if isinstance(tensor, DistTensor) else tensor
