@@ -23,6 +23,7 @@ from meshwright.layout.layout import Shape
 
 BLOCK_BYTES = 1 << 20  # each block of a piece has a checksum
 DIGITS = 16  # of one checksum
+_STRETCH_BYTES = 16 << 20
 
 CODES = {
     torch.bool: "BOOL",
@@ -146,7 +147,16 @@ def append(file: BinaryIO, tensor: Tensor, meter: Meter) -> str:
         checksums.append(checksum(block))
         file.write(block)
         meter.advance(len(block))
+        _start_writing_out(file, len(block))
     return "".join(checksums)
+
+
+def _start_writing_out(file: BinaryIO, added: int) -> None:
+    """Have the disk work while we go on, and not only once we sync. This advice does that."""
+    stretch, passed = divmod(file.tell(), _STRETCH_BYTES)
+    if passed < added and stretch and hasattr(os, "posix_fadvise"):
+        start = (stretch - 1) * _STRETCH_BYTES
+        os.posix_fadvise(file.fileno(), start, _STRETCH_BYTES, os.POSIX_FADV_DONTNEED)
 
 
 def needed_blocks(stored: Stored, wanted: Region) -> Iterator[tuple[Piece, int]]:
