@@ -33,6 +33,7 @@ benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/picks.py
 	$(BIN)/python benchmarks/tensors.py
 	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/checkpoints.py
 
 operators: $(INSTALLED)
 	$(BIN)/python -m tests.tensor.operator_database

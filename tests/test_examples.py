@@ -38,11 +38,25 @@ def test_fine_tuning_lowers_the_held_out_loss(tmp_path):
     text.write_text(
         "".join(f"Item {n} costs {n % 7} coins.\n" for n in range(150)), "utf-8-sig", newline="\r\n"
     )
-    result = run("meshwright", EXAMPLES / "finetune.py", "--text", text, "--steps", "3")
+    command = EXAMPLES / "finetune.py", "--text", text, "--checkpoint", tmp_path / "run"
+    result = run("meshwright", *command, "--steps", "3")
     assert result.returncode == 0, result.stderr
     before, after = re.search(r"Held-out loss: (\S+) before, (\S+) after", result.stdout).groups()
     assert float(after) < float(before)
     assert result.stdout.count("Plan: ") == result.stdout.count("Sample:") == 1
+    assert (tmp_path / "run/export/model.safetensors").exists()
+
+
+@pytest.mark.long
+def test_fine_tuning_resumes_by_itself_and_exports(tmp_path):
+    from transformers import pipeline
+
+    command = EXAMPLES / "finetune.py", "--checkpoint", tmp_path, "--steps"
+    assert "Resumed" not in run("meshwright", *command, "2").stdout
+    result = run("plain", *command, "3")
+    assert re.search(r"Resumed .* after step 2\n+step 3/3", result.stdout), result.stderr
+    generate = pipeline("text-generation", str(tmp_path / "export"))
+    assert generate("The", max_new_tokens=2)[0]["generated_text"].startswith("The")
 
 
 def test_the_experts_learn_as_in_one_process():

@@ -181,3 +181,17 @@ def test_a_profiler_misses_only_what_is_unprofiled():
             torch.ones(2).sin()
         torch.ones(2).cos()
     assert {"aten::sin", "aten::cos"} & {event.name for event in profiler.events()} == {"aten::cos"}
+
+
+def test_a_compiled_module_holds_the_plain_one():
+    layer = torch.nn.Linear(1, 1)
+    children = dict(torch.compile(layer, backend="eager").named_children())
+    assert children == {internals.COMPILED_CHILD: layer}
+
+
+def test_attention_can_reset_its_parameters():
+    layer = torch.nn.MultiheadAttention(2, 1)
+    layer.in_proj_bias.data.fill_(1)
+    internals.parameter_resetter(layer)()
+    assert not layer.in_proj_bias.any()
+    assert internals.parameter_resetter(torch.nn.Tanh()) is None

@@ -135,6 +135,15 @@ def test_an_object_that_refuses_its_state_leaves_the_others_as_they_were(tmp_pat
     assert run.loader.position() == position
 
 
+def test_a_plan_that_cannot_be_read_does_not_keep_the_tensors_from_loading(tmp_path):
+    run, resumed = Run({}).train(1), Run({}, seed=1)
+    mw.save(tmp_path, run.state)
+    edit(lambda d: d["entries"]["model"]["states"][0]["run"].update(decisions={"a": 1}))(tmp_path)
+    with pytest.warns(mw.CheckpointWarning, match="saved plan of model cannot be used"):
+        mw.load(tmp_path, resumed.state)
+    assert_equal(resumed.snapshot(), run.snapshot())
+
+
 def test_wrong_entries_are_refused(tmp_path):
     run = Run("plain").train(1)
     mw.save(tmp_path, run.state)

@@ -51,7 +51,6 @@ def test_a_published_model_trains_resumes_and_exports_as_in_one_process(tmp_path
         optimizer.zero_grad()
     logits = reference(**given[0]).logits
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "export")(**given[0]).logits
-    print(f"error {(exported - logits).abs().max()}, change {(untrained - logits).abs().max()}")
     assert (untrained - logits).abs().max() > 1
     torch.testing.assert_close(exported, logits, rtol=1e-4, atol=1e-3)
 

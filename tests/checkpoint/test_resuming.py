@@ -8,6 +8,7 @@ from tests.checkpoint.support import Run, assert_equal, whole
 from tests.support import BOTH, on_ranks
 
 STRATEGIES = ["parallel", 1, 3, {"dp": 2, "sharding": 1}, {"tp": 2}, {"capture": "off"}]
+STRATEGIES += [{"pp": 2, "micro_batches": 2}]
 
 
 @pytest.mark.parametrize("how", STRATEGIES, ids=str)
@@ -21,6 +22,19 @@ def test_a_resumed_run_with_dropout_is_bit_equal_to_one_that_went_on(how, tmp_pa
     assert_equal(resumed.train(5).snapshot(), expected)
     mw.load(tmp_path, run.state)  # back in time, in the middle of a loop
     assert_equal(run.train(5).snapshot(), expected)
+
+
+def with_dropout(path, seed):
+    run = Run({}, seed=seed, dropout=0.3, num_workers=1)
+    mw.load(path, run.state) if mw.has_checkpoint(path) else mw.save(path, run.train(5).state)
+    return run.train(5).snapshot()
+
+
+@pytest.mark.long
+def test_new_processes_go_on_bit_for_bit_even_without_the_cache_of_timings(tmp_path, monkeypatch):
+    expected = mw.spawn(with_dropout, 2, [tmp_path, 0])
+    monkeypatch.setenv("MESHWRIGHT_CACHE", str(tmp_path / "cache"))
+    assert_equal(mw.spawn(with_dropout, 2, [tmp_path, 1]), expected)
 
 
 def save_and_go_on(how, path):
@@ -47,6 +61,24 @@ def test_four_ranks_resume_on_three_and_on_one_under_other_strategies(ranks, how
 
 def test_one_process_resumes_on_three_ranks(ranks, tmp_path):
     ranks(3).run(resume, {"tp": 3}, tmp_path, *save_and_go_on("plain", tmp_path))
+
+
+def test_a_pipeline_resumes_without_one_and_the_other_way_round(ranks, tmp_path):
+    expected = ranks(2).run(save_and_go_on, {"pp": 2}, tmp_path)[0]
+    ranks(3).run(resume, {"dp": 3, "sharding": 3}, tmp_path, *expected)
+    resume("plain", tmp_path, *expected)
+    ranks(2).run(resume, {"pp": 2}, tmp_path, *save_and_go_on("plain", tmp_path))
+
+
+@on_ranks(2)
+def test_the_loss_scale_goes_on_under_another_strategy(tmp_path):
+    run = Run({"dp": 2, "precision": "fp16"})
+    start = run.model.loss_scale
+    run.model(torch.ones(12, 5), torch.full((12, 3), 1e4))  # its gradients overflow
+    mw.save(tmp_path, run.state)
+    resumed = Run({"tp": 2, "precision": "fp16"})
+    mw.load(tmp_path, resumed.state)
+    assert resumed.model.loss_scale == run.model.loss_scale < start
 
 
 def matrices(module):

@@ -6,6 +6,7 @@ import atexit
 import collections
 import concurrent.futures
 import functools
+import itertools
 import os
 import sys
 import weakref
@@ -19,11 +20,16 @@ from meshwright.errors import CheckpointError, MeshwrightError
 QUEUED = 2  # copies of the state in memory; a further save waits for the oldest
 
 _running: collections.deque[Future[None]] = collections.deque()
-_unseen: list[tuple[weakref.ref[Saving], MeshwrightError]] = []
+_numbers = itertools.count()  # a save has the same one on all ranks
+_unseen: dict[int, tuple[weakref.ref[Saving], MeshwrightError]] = {}
 
 
 class Saving(Future[None]):
     """It notes whether anybody has asked for its error."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.number = next(_numbers)
 
     def result(self, timeout: float | None = None) -> None:
         self.exception(timeout)
@@ -31,7 +37,7 @@ class Saving(Future[None]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         error = super().exception(timeout)
-        _unseen[:] = [failure for failure in _unseen if failure[0]() is not self]
+        _unseen.pop(self.number, None)
         return error
 
 
@@ -48,7 +54,10 @@ def submit(work: Callable[[Transport], None]) -> Saving:
     (executor, transport), future = _writer(), Saving()
     future.set_running_or_notify_cancel()  # one rank alone must not cancel it
 
+    held = [future]
+
     def run() -> None:
+        future = held.pop()  # so that only the user has it, once this returns
         try:
             work(transport)
         except Exception as error:
@@ -56,7 +65,7 @@ def submit(work: Callable[[Transport], None]) -> Saving:
             ours = isinstance(error, MeshwrightError)
             failure = type(error)(str(error)) if ours else CheckpointError(repr(error))
             assert isinstance(failure, MeshwrightError)
-            _unseen.append((weakref.ref(future), failure))
+            _unseen[future.number] = weakref.ref(future), failure
             future.set_exception(failure)
         else:
             future.set_result(None)
@@ -71,17 +80,21 @@ def wait(leaving: int = 0) -> None:
         _running.popleft()
 
 
-def raise_forgotten() -> None:
-    """Raise the error of a save whose future the user has dropped."""
-    for failure in _unseen:
-        if failure[0]() is None:
-            _unseen.remove(failure)
-            raise type(failure[1])(f"An earlier save failed in the background. {failure[1]}")
+def raise_forgotten(transport: Transport) -> None:
+    """Raise, once and on all ranks, the error of a save whose future a rank has dropped."""
+    own = {number: error for number, (future, error) in _unseen.copy().items() if not future()}
+    told = transport.gather_objects(own, "end a save")
+    if failures := {number: error for each in told for number, error in each.items()}:
+        wait()  # another rank may not have noted its error yet
+        for number in failures:
+            _unseen.pop(number, None)
+        error = failures[min(failures)]
+        raise type(error)(f"An earlier save failed in the background. {error}")
 
 
 def _report_unseen(owner: int) -> None:
     if _unseen and os.getpid() == owner:
-        for _, error in _unseen:
+        for _, error in _unseen.values():
             print(f"meshwright: a save failed in the background. {error}", file=sys.stderr)
         sys.stdout.flush()
         sys.stderr.flush()

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import math
 import mmap
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -24,6 +26,7 @@ from meshwright.layout.layout import Shape
 BLOCK_BYTES = 1 << 20  # each block of a piece has a checksum
 DIGITS = 16  # of one checksum
 _STRETCH_BYTES = 16 << 20
+_POPULATE_READ = 22  # an advice of Linux, for which Python has no name
 
 CODES = {
     torch.bool: "BOOL",
@@ -181,12 +184,11 @@ def verify(folder: Path, needs: Iterable[tuple[str, Stored, Region]]) -> None:
             blocks = by_file.setdefault(piece.file, {})
             blocks[piece.offset + start] = min(rest, BLOCK_BYTES), expected, key
     total = sum(size for blocks in by_file.values() for size, _, _ in blocks.values())
-    meter, buffer = Meter(f"checking {folder}", total), memoryview(bytearray(BLOCK_BYTES))
+    meter = Meter(f"checking {folder}", total)
     for name, blocks in by_file.items():
         with naming(folder / name, "read"), open(folder / name, "rb") as file:
             for offset, (size, expected, key) in sorted(blocks.items()):
-                file.seek(offset)
-                if checksum(buffer[: file.readinto(buffer[:size])]) != expected:
+                if checksum(_pages(file, offset, size, at_once=True)) != expected:
                     raise damaged(folder / name, f"the data of {key} does not match its checksum")
                 meter.advance(size)
 
@@ -217,12 +219,24 @@ def read_whole(folder: Path, stored: Stored) -> Tensor:
 
 def _mapped(path: Path, piece: Piece, dtype: torch.dtype) -> Tensor:
     kind = Kind(dtype, regions.shape_of(piece.region))
-    skipped = piece.offset % mmap.ALLOCATIONGRANULARITY
     with naming(path, "read"), open(path, "rb") as file:
+        pages = _pages(file, piece.offset, kind.nbytes, at_once=False)
+    return torch.frombuffer(pages, dtype=dtype).view(kind.shape)
+
+
+def _pages(file: BinaryIO, offset: int, size: int, at_once: bool) -> memoryview:
+    """Mapped, which saves a copy. Read `at_once`, a bad disk gives an error and no signal."""
+    skipped = offset % mmap.ALLOCATIONGRANULARITY
+    try:
         pages = mmap.mmap(
-            file.fileno(),
-            skipped + kind.nbytes,
-            access=mmap.ACCESS_COPY,
-            offset=piece.offset - skipped,
+            file.fileno(), skipped + size, access=mmap.ACCESS_COPY, offset=offset - skipped
         )
-    return torch.frombuffer(pages, dtype=dtype, offset=skipped).view(kind.shape)
+    except ValueError:
+        raise damaged(Path(file.name), f"it has fewer than {offset + size} bytes") from None
+    try:
+        if at_once and sys.platform == "linux":
+            pages.madvise(_POPULATE_READ)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Linux before 5.14 lacks it
+            raise damaged(Path(file.name), f"the disk cannot read byte {offset} on") from error
+    return memoryview(pages)[skipped:]

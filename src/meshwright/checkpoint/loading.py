@@ -45,10 +45,10 @@ def load(path: str | os.PathLike[str], state: Mapping[str, Any]) -> dict[str, An
         plain, processes = on_all(transport, "check", lambda: _prepare(reader, items))
         with contextlib.ExitStack() as undo:
             on_all(transport, "restore", lambda: [undo.callback(i.attempt()) for i in items])
-            for item in items:
-                if isinstance(item, Model) and item.run is not None:
-                    item.live.load_run_state(item.run)
             undo.pop_all()
+        for item in items:
+            if isinstance(item, Model):
+                item.resume_run()
         reader.fill_promised()
         for item in items:
             item.finish(reader)

@@ -12,6 +12,7 @@ from torch.nn import Module
 
 from meshwright import internals
 from meshwright.checkpoint import values
+from meshwright.checkpoint.agreement import notify
 from meshwright.checkpoint.description import Description, describe
 from meshwright.checkpoint.items import Item
 from meshwright.checkpoint.manifest import Entry
@@ -93,7 +94,7 @@ class Model(Item):
             raise CheckpointError(
                 f"{self.name} is a model, but a plain value in {reader.folder}.\nCheck the names."
             )
-        self.run = reader.value(tree.get("run")) if self._is_planned else None
+        self._run = reader.value(tree.get("run")) if self._is_planned else None
         self._others: list[tuple[Module, dict[str, Any]]] = []
         for part, module in self.parts.items():
             # A loss may have tensors that are constants, such as the weights of classes.
@@ -115,6 +116,14 @@ class Model(Item):
                 others[name] = reader.value(saved[name])
         if others:
             self._others.append((module, others))
+
+    def resume_run(self) -> None:
+        """A plan that another version made must not keep the tensors from loading."""
+        try:
+            if self._run is not None:
+                self.live.load_run_state(self._run)
+        except (LookupError, TypeError, ValueError) as error:
+            notify(f"The saved plan of {self.name} cannot be used ({error!r}), so a new one is.")
 
     def attempt(self) -> Callable[[], object]:
         before: list[tuple[Module, dict[str, Any]]] = []

@@ -69,7 +69,7 @@ def save(
             _store(target, snapshot, transport)
         else:
             future = background.submit(functools.partial(_store, target, snapshot))
-        on_all(transport, "end a save", background.raise_forgotten)
+        background.raise_forgotten(transport)
     return future
 
 
