@@ -70,11 +70,15 @@ def test_a_model_from_the_meta_device_trains_as_one_that_was_built(pins):
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
 @on_ranks(4)
-def test_a_sharded_model_from_the_meta_device_trains_as_one_that_was_built(stage):
+def test_a_sharded_model_from_the_meta_device_trains_as_one_that_was_built(stage, tmp_path):
     adagrad = functools.partial(torch.optim.Adagrad, lr=0.1, initial_accumulator_value=0.5)
     reference, module = mlp(), on_meta(mlp)
     mesh = mw.ProcessMesh([[0, 1], [2, 3]]) if stage > 1 else None
-    sharded = mw.sharded_data_parallel(module, adagrad(module.parameters()), stage, mesh=mesh)
+    optimizer = adagrad(module.parameters())
+    if stage == 2:
+        mw.export(tmp_path, reference)
+        mw.load_pretrained(module, tmp_path)
+    sharded = mw.sharded_data_parallel(module, optimizer, stage, mesh=mesh)
     for model, optimizer in sharded, (reference, adagrad(reference.parameters())):
         for x, y in pairs():
             F.mse_loss(model(x), y).backward()

@@ -71,7 +71,7 @@ class Manifest:
         if len(data) > LIMIT_BYTES:
             raise CheckpointError(
                 f"The manifest would have {len(data)} bytes, and the limit is {LIMIT_BYTES}.\n"
-                "Save large plain values as tensors."
+                "Save large plain values as tensors, or split each tensor over fewer ranks."
             )
         return data
 

@@ -55,7 +55,7 @@ def load_pretrained(
         meet("mw.load_pretrained", None)
         module = unwrap(model)
         matching = _match(module, name_or_path, allow_missing=not strict, allow_extra=not strict)
-        _fill(module, matching, init_fn, mesh_or_all(None), None)
+        _fill(module, matching, init_fn, mesh_or_all(None))
         transport.barrier("load weights")
 
 
@@ -78,7 +78,10 @@ def materialise(
         matching = None
         if weights is not None:
             matching = _match(module, weights, allow_missing=True, allow_extra=False)
-        _fill(module, matching, init_fn, mesh_or_all(mesh), optimizer)
+        early = _with_hollow_state(optimizer)
+        _fill(module, matching, init_fn, mesh_or_all(mesh))
+        if isinstance(optimizer, Adagrad):
+            _start_sums(optimizer, early)
         transport.barrier("materialise")
 
 
@@ -102,16 +105,12 @@ def _match(module: Module, place: Place, allow_missing: bool, allow_extra: bool)
 
 
 def _fill(
-    module: Module,
-    matching: Matching | None,
-    init_fn: Initialiser | None,
-    mesh: ProcessMesh,
-    optimizer: Optimizer | None,
+    module: Module, matching: Matching | None, init_fn: Initialiser | None, mesh: ProcessMesh
 ) -> None:
     """The module changes only at the end, when nothing can be refused any more."""
     if init_fn is not None and not callable(init_fn):
         raise ArgumentError(f"init_fn is {init_fn!r}.\nPass a function of one submodule.")
-    hollow, transport = _hollow_tensors(module, optimizer), job.current().transport
+    hollow, transport = _hollow_tensors(module), job.current().transport
     values = {id(t): empty(Kind.of(t), _layout(t, mesh), job.device()) for t in hollow.values()}
     tensors, sources = (matching.tensors, matching.sources) if matching else ({}, {})
     first = [(values[id(tensors[n])], s) for n, s in sources.items() if id(tensors[n]) in values]
@@ -127,14 +126,14 @@ def _fill(
     live = own - values.keys()
     transport.barrier("initialise")
     for tensor in hollow.values():
-        _take_over(tensor, values.pop(id(tensor)), optimizer)
+        _take_over(tensor, values.pop(id(tensor)))
     _read(
         [(tensors[name], source) for name, source in sources.items() if id(tensors[name]) in live]
     )
     load_computed(module, computed)
 
 
-def _hollow_tensors(module: Module, optimizer: Optimizer | None) -> dict[str, Tensor]:
+def _hollow_tensors(module: Module) -> dict[str, Tensor]:
     """Those on the meta device, by their first names. All ranks must have the same."""
     found: dict[int, tuple[str, Tensor]] = {}
     for path, _, _, tensor in slots_of(module, attributes=True):
@@ -150,13 +149,6 @@ def _hollow_tensors(module: Module, optimizer: Optimizer | None) -> dict[str, Te
                 "Build the same model on all ranks, and on the meta device on all or on none."
             )
     _check_apart(hollow)
-    for name, tensor in hollow.items() if optimizer and type(optimizer) is not Adagrad else ():
-        state = optimizer.state.get(tensor, {}) if optimizer else {}
-        if any(isinstance(value, Tensor) and value.is_meta for value in state.values()):
-            raise ModelError(
-                f"The optimizer has made state for {name} on the meta device.\n"
-                "Call mw.load_pretrained before you make it, or make the state in its first step."
-            )
     return hollow
 
 
@@ -192,20 +184,33 @@ def _whole(source: Source) -> Tensor:
     return result
 
 
-def _take_over(tensor: Tensor, value: Tensor, optimizer: Optimizer | None) -> None:
+def _take_over(tensor: Tensor, value: Tensor) -> None:
     """The tensor keeps its identity, so ties, hooks and the optimizer still hold."""
-    Tensor.requires_grad_(value, tensor.requires_grad)  # without the hook of a hand-placed leaf
     if isinstance(value, DistTensor):
-        internals.become(tensor, value)
-        vars(tensor)["placed_by_planner"] = True
-    else:
-        internals.become(
-            tensor,
-            Parameter(value, value.requires_grad) if isinstance(tensor, Parameter) else value,
+        vars(value)["placed_by_planner"] = True
+    elif isinstance(tensor, Parameter):
+        value = Parameter(value, requires_grad=False)
+    internals.become(tensor, value.requires_grad_(tensor.requires_grad))
+
+
+def _with_hollow_state(optimizer: Optimizer | None) -> list[Tensor]:
+    """Alone among PyTorch's optimizers, Adagrad makes its state in its constructor."""
+    found = [
+        parameter
+        for parameter, state in (optimizer.state.items() if optimizer else ())
+        if any(isinstance(value, Tensor) and value.is_meta for value in state.values())
+    ]
+    if found and type(optimizer) is not Adagrad:
+        raise ModelError(
+            f"{type(optimizer).__name__} has made its state on the meta device.\n"
+            "Call mw.load_pretrained before you make it, or make the state in its first step."
         )
-    if type(optimizer) is Adagrad and tensor in optimizer.state:
-        # Alone among PyTorch's optimizers, it makes its state in its constructor.
-        total = empty(Kind.of(tensor), stored_layout(tensor), tensor.device)
-        start = optimizer.defaults["initial_accumulator_value"]
+    return found
+
+
+def _start_sums(optimizer: Adagrad, parameters: Sequence[Tensor]) -> None:
+    start = optimizer.defaults["initial_accumulator_value"]
+    for parameter in parameters:
+        total = empty(Kind.of(parameter), stored_layout(parameter), parameter.device)
         local_of(total).fill_(complex(start, start) if total.is_complex() else start)
-        optimizer.state[tensor].update(sum=total, step=torch.zeros((), device="cpu"))
+        optimizer.state[parameter].update(sum=total, step=torch.zeros((), device="cpu"))
