@@ -43,6 +43,7 @@ from meshwright.planner.strategy import Strategy
 from meshwright.report.layout_view import show_layout
 from meshwright.runtime.analysis import comm_analyse
 from meshwright.runtime.dist_model import DistModel
+from meshwright.runtime.forecast import plan
 from meshwright.runtime.to_static import to_static
 from meshwright.tensor.creation import dtensor_from_fn, dtensor_from_local, shard_tensor
 from meshwright.tensor.custom import local_map, register_rule
@@ -101,6 +102,7 @@ __all__ = [
     "load",
     "load_pretrained",
     "local_map",
+    "plan",
     "rank",
     "register_rule",
     "reshard",

@@ -6,153 +6,151 @@ import bisect
 import dataclasses
 import functools
 import itertools
-from typing import NamedTuple
+from collections.abc import Iterator
 
-from meshwright.errors import StrategyError
-from meshwright.planner.assignment import Assignment
-from meshwright.planner.decisions import Arrangement, Candidate
+import numpy as np
+
+from meshwright.planner.candidates import Grid, Setting
+from meshwright.planner.decisions import Arrangement, sample_axis
 from meshwright.planner.estimate import Estimate
-from meshwright.planner.space import Space
+from meshwright.planner.sketch import Rough, Sketch, in_flight
+from meshwright.planner.solver import Line
+from meshwright.planner.space import Solved, Space
 from meshwright.planner.stages import Stages, follow_homes
 from meshwright.planner.workload import Workload
-from meshwright.schedule.actions import FORWARD, SCHEDULES, WEIGHTS, Pipeline
 
-
-class Setting(NamedTuple):
-    """`frugal` splits tensors for the sake of memory, even where that costs time."""
-
-    candidate: Candidate
-    micro_batches: int
-    schedule: str | None
-    interleave: int
-    recompute: str
-    frugal: bool = False
-
-
-def sample_axis(candidate: Candidate) -> int | None:
-    axes = [axis for axis, role in enumerate(candidate.roles) if role == "dp"]
-    return max(axes, key=candidate.mesh.shape.__getitem__, default=None)
+_ROUNDS = 6  # of the search for the fewest recomputed blocks
 
 
 class Arranger:
+    """`work` counts the nodes and actions of all estimates so far."""
+
     def __init__(self, workload: Workload) -> None:
-        self._workload = workload
-        self._assignment = functools.cache(self._solve)
-        self._stages = functools.cache(self._weigh)
-        self.estimate = functools.cache(self._estimate)
+        self._workload, self.work, self.estimates = workload, 0, 0
+        self._space = functools.lru_cache(8)(self._make_space)
+        self._sketch = functools.cache(self._make_sketch)
 
-    def _solve(self, candidate: Candidate, divides: bool, frugal: bool) -> Assignment:
-        division = self._workload.chain(divides).division
-        return Space(self._workload, candidate, division, sample_axis(candidate), frugal).solve()
+    def _make_space(self, grid: Grid, sharding: int | None, divides: bool) -> Space:
+        return Space(self._workload, grid.candidate(sharding), divides)
 
-    def _weigh(self, assignment: Assignment, divides: bool) -> Stages:
-        workload = self._workload
-        return Stages(workload.chain(divides), assignment, workload.costs, workload.state_copies)
+    def _make_sketch(self, grid: Grid, sharding: int | None, divides: bool, frugal: bool) -> Sketch:
+        return Sketch(self._workload, grid, self._space(grid, sharding, divides).solve(frugal))
 
-    def _estimate(self, setting: Setting) -> Estimate:
-        """With `recompute` applied to every block."""
-        workload, candidate, divides = self._workload, setting.candidate, setting.micro_batches > 1
-        assignment = self._assignment(candidate._replace(places=1), divides, setting.frugal)
-        sharding = candidate.sharding
-        if sharding is None:
-            state = workload.graph.state
-            sharding = int(
-                any(at.stored is not at.read for v, at in assignment.inputs.items() if v in state)
-            )
-        blocks = len(workload.chain(divides).blocks) * (setting.recompute != "none")
-        arrangement = Arrangement(
-            candidate.places,
-            setting.schedule,
-            setting.micro_batches,
-            sample_axis(candidate),
-            sharding,
-            int(workload.strategy.fuse_broadcast_MB * 2**20),
-            self._starts(setting, assignment, None),
-            setting.recompute,
-            tuple(range(blocks)),
-        )
-        estimate = Estimate(workload, candidate, assignment, arrangement)
+    def sketch(self, grid: Grid, sharding: int | None, divides: bool, frugal: bool) -> Sketch:
+        """Of that very mesh."""
+        # The stages of sharding differ in when tensors travel, and not in the layouts.
+        is_alike = sharding == 2 or (sharding == 3 and not self._workload.has_frozen)
+        return self._sketch(grid._replace(places=1), 1 if is_alike else sharding, divides, frugal)
+
+    def estimate(self, setting: Setting, rough: Rough | None = None) -> Estimate:
+        """Without a `rough` idea of the blocks that need it, all are recomputed."""
+        workload, grid = self._workload, setting.grid
+        sketch = self.sketch(grid, setting.sharding, setting.micro_batches > 1, setting.frugal)
+        solved, count = sketch.solved, grid.places * setting.interleave
+        starts: tuple[int, ...] = ()
+        stages = None
+        if count > 1 and workload.homes is not None:
+            starts = follow_homes(solved.space.folded.chain, workload.homes, count)
+        elif count > 1:
+            samples = sketch.samples(setting)
+            seconds, sends = sketch.seconds(samples, setting.recompute), sketch.sends(samples)
+            stages = Stages(solved.space.folded.edges, seconds, 2 * sends, *sketch.sizes(setting))
+            if workload.strategy.searching.name == "mcmc":
+                shares, rounds = solved.space.shares(), setting.micro_batches
+                line = Line(shares, 2 * rounds * sends, count, grid.places, rounds)
+                solved = solved.space.solve(setting.frugal, line)
+                starts = tuple(solved.space.folded.edges[solved.boundaries].tolist())
+            else:
+                starts = stages.cut(count)
+        estimate = self._recomputing(setting, solved, starts, rough)
+        kept = np.tile(in_flight(setting), setting.interleave)
         for _ in range(2):
-            if estimate.fits or candidate.places == 1 or workload.homes is not None:
+            if estimate.fits or stages is None:
                 break
-            starts = self._starts(setting, assignment, estimate)
+            # Cut again, within the room that this try has shown.
+            spare = np.tile(estimate.spare_bytes, setting.interleave) / setting.interleave
+            rooms = stages.rough_bytes(estimate.arrangement.starts, kept) + spare
+            starts = stages.cut(count, kept, rooms) if spare.sum() > 0 else starts
             if starts == estimate.arrangement.starts:
                 break
-            other = self._changed(estimate, starts=starts)
+            other = self._recomputing(setting, solved, starts, rough)
             estimate = min(estimate, other, key=lambda each: each.needed_bytes)
         return estimate
 
-    def _starts(
-        self, setting: Setting, assignment: Assignment, tried: Estimate | None
-    ) -> tuple[int, ...]:
-        """Cuts for equal time; after a try that did not fit, within the room that it has shown."""
-        workload, places = self._workload, setting.candidate.places
-        count, chain = places * setting.interleave, workload.chain(setting.micro_batches > 1)
-        if count == 1:
-            return ()
-        if workload.homes is not None:
-            return follow_homes(chain, workload.homes, count)
-        if count > len(chain.cuts) + 1:
-            asked = f"pp={places}" + f" with interleave={setting.interleave}" * (count > places)
-            raise StrategyError(
-                f"{asked} needs {count} stages, but the model can be cut into at most "
-                f"{len(chain.cuts) + 1}: each needs parameters of its own.\n"
-                "Use fewer stages, and give the other ranks to dp or tp."
-            )
-        stages, kept = self._stages(assignment, setting.micro_batches > 1), _in_flight(setting)
-        if tried is None:
-            return stages.cut(kept, [float("inf")] * count)
-        rough = stages.rough_bytes(tried.arrangement.starts, kept)
-        scale = tried.needed_bytes / max(profile.ceiling for profile in tried.memory)
-        spare = [workload.limit_bytes / scale - profile.ceiling for profile in tried.memory]
-        return stages.cut(
-            kept, [size + spare[at % places] / setting.interleave for at, size in enumerate(rough)]
-        )
-
-    def fewest_blocks(self, estimate: Estimate) -> Estimate:
-        """The same with just as many recomputed blocks as the limit demands.
+    def _recomputing(
+        self, setting: Setting, solved: Solved, starts: tuple[int, ...], rough: Rough | None
+    ) -> Estimate:
+        """With as few recomputed blocks as the limit demands.
 
         A place's first blocks go first, since their activations would be held the longest.
         """
-        arrangement, limit = estimate.arrangement, self._workload.limit_bytes
-        places = range(arrangement.places)
-        stages = [bisect.bisect_right(arrangement.starts, b.start) for b in estimate.chain.blocks]
-        blocks = [[at for at, s in enumerate(stages) if s % len(places) == p] for p in places]
-        low, high = [0 for _ in places], [len(own) for own in blocks]
+        workload, places, chain = self._workload, setting.grid.places, solved.space.folded.chain
+        candidate, sharding = setting.grid.candidate(setting.sharding), setting.sharding
+        if sharding is None:
+            inputs = zip(solved.space.folded.inputs, solved.inputs, strict=True)
+            sharding = int(
+                any(s is not r for (v, *_), (s, r) in inputs if v in workload.graph.state)
+            )
+        homes = [bisect.bisect_right(starts, block.start) % places for block in chain.blocks]
+        blocks = [[at for at, home in enumerate(homes) if home == p] for p in range(places)]
+        most = np.array([len(own) * (setting.recompute != "none") for own in blocks])
 
-        def with_counts(counts: list[int]) -> Estimate:
+        def attempt(counts: np.typing.NDArray[np.int64]) -> Estimate:
             chosen = itertools.chain(*(own[:n] for own, n in zip(blocks, counts, strict=True)))
-            return self._changed(estimate, recomputed=tuple(sorted(chosen)))
+            arrangement = Arrangement(
+                places,
+                setting.schedule,
+                setting.micro_batches,
+                sample_axis(candidate),
+                sharding,
+                int(workload.strategy.fuse_broadcast_MB * 2**20),
+                starts,
+                setting.recompute,
+                tuple(sorted(chosen)),
+            )
+            return self._counted(
+                Estimate(workload, candidate, solved.assignment, arrangement, solved)
+            )
 
-        best = estimate
-        while low != high:
-            middle = [(one + other) // 2 for one, other in zip(low, high, strict=True)]
-            tried = with_counts(middle)
-            scale = tried.needed_bytes / max(profile.ceiling for profile in tried.memory)
-            for place, profile in enumerate(tried.memory):
-                if scale * profile.ceiling <= limit:
-                    high[place] = middle[place]
-                else:
-                    low[place] = min(middle[place] + 1, high[place])
-            best = tried if tried.fits else best
-        if len(best.arrangement.recomputed) > sum(high) and (tried := with_counts(high)).fits:
-            return tried
-        return best
+        if rough is None or not most.any():
+            return attempt(most)
+        low, high, freed = 0 * most, most, rough.savings / np.maximum(most, 1)
+        counts, best = np.ceil(rough.shares * most).astype(np.int64), None
+        for turn in range(_ROUNDS):
+            tried = attempt(counts)
+            best, spare = tried if tried.fits else best, tried.spare_bytes
+            if (counts == most)[spare < 0].any():
+                return best or tried
+            low, high = np.where(spare < 0, counts + 1, low), np.where(spare < 0, high, counts)
+            guess = counts - np.floor(spare / freed) if turn < 2 else (low + high) // 2
+            guess = np.clip(guess, low, np.maximum(low, high)).astype(np.int64)
+            if tried.fits and (guess >= counts).all():
+                break
+            counts = guess
+        return best or attempt(most)
 
-    @staticmethod
-    def _changed(estimate: Estimate, **changes: tuple[int, ...]) -> Estimate:
-        arrangement = dataclasses.replace(estimate.arrangement, **changes)  # type: ignore[arg-type]
-        return Estimate(estimate.workload, estimate.candidate, estimate.assignment, arrangement)
+    def _counted(self, estimate: Estimate) -> Estimate:
+        self.estimates += 1
+        self.work += len(self._workload.graph.nodes) + sum(map(len, estimate.lists))
+        return estimate
 
+    def spending(self, estimate: Estimate) -> Estimate:
+        """A frugal plan, made faster with the memory that it leaves."""
+        solved, arrangement = estimate.solved, estimate.arrangement
+        assert solved is not None
+        kept = min(arrangement.places / arrangement.micro_batches, 1)
+        spare = 0.9 * arrangement.places * float(estimate.spare_bytes.min())
+        solved = solved.space.spend(solved, spare, kept)
+        return self._counted(
+            Estimate(self._workload, estimate.candidate, solved.assignment, arrangement, solved)
+        )
 
-def _in_flight(setting: Setting) -> list[float]:
-    """For each stage, about what share of the batch's activations it holds at most."""
-    places, count = setting.candidate.places, setting.micro_batches
-    pipeline, most = Pipeline(places, count, setting.interleave), []
-    for place in range(places):
-        actions = SCHEDULES[setting.schedule](pipeline, place) if setting.schedule else []
-        frees = WEIGHTS if setting.schedule == "zero-bubble" else "backward"
-        changes = ((action.kind == FORWARD) - (action.kind == frees) for action in actions)
-        most.append(max(itertools.accumulate(changes), default=1) / setting.interleave / count)
-    saved = {"none": 1, "selective": 0.5, "full": 0.1}[setting.recompute]
-    return [saved * most[stage % places] for stage in range(places * setting.interleave)]
+    def neighbours(self, estimate: Estimate) -> Iterator[Estimate]:
+        """With one boundary between stages at the next possible cut."""
+        starts, cuts = estimate.arrangement.starts, estimate.chain.cuts
+        for stage, step in itertools.product(range(len(starts)), (-1, 1)):
+            at = cuts.index(starts[stage]) + step
+            if 0 <= at < len(cuts) and cuts[at] not in starts:
+                moved = (*starts[:stage], cuts[at], *starts[stage + 1 :])
+                arrangement = dataclasses.replace(estimate.arrangement, starts=moved)
+                yield self._counted(dataclasses.replace(estimate, arrangement=arrangement))

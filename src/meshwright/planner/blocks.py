@@ -6,6 +6,7 @@ from meshwright.graph.graph import Node
 from meshwright.layout.route import route
 from meshwright.planner.chain import Chain
 from meshwright.planner.decisions import Arrangement
+from meshwright.planner.division import Division
 from meshwright.planner.script import Buffer, Instruction
 
 
@@ -43,10 +44,14 @@ class Forgetting:
             (source,) = origin.inputs
             reduces = any(step.reduction for step in route(source.layout, buffer.layout))
             return reduces and (is_selective or self.keeps(source))
-        return is_selective and origin.node is not None and self._is_dear(origin.node)
+        return (
+            is_selective and origin.node is not None and is_dear(origin.node, self._chain.division)
+        )
 
-    def _is_dear(self, node: Node) -> bool:
-        """Attention scores are the exception: a product of activations that is larger than both."""
-        division, made = self._chain.division, sum(v.nbytes for v in node.outputs if v)
-        has_weight = any(map(division.is_static, node.inputs))
-        return bool(node.rule.flops) and (has_weight or made <= sum(v.nbytes for v in node.inputs))
+
+def is_dear(node: Node, division: Division) -> bool:
+    """Attention scores are the exception: a product of activations that is larger than both."""
+    if not node.rule.flops:
+        return False
+    made = sum(value.nbytes for value in node.outputs if value)
+    return any(map(division.is_static, node.inputs)) or made <= sum(v.nbytes for v in node.inputs)

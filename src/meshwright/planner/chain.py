@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
-from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,7 +27,8 @@ class Chain:
         self.first_use: dict[Value, int] = {}
         self._place_forward()
         self._place_backward()
-        self.crossing = self.crossing_bytes(lambda value: value.nbytes)
+        self.reach = self._find_reach()
+        self.crossing = self._crossing_bytes()
         # A cut may fall wherever another parameter begins, at the narrowest point before it.
         uses = sorted(
             {at for v, at in self.first_use.items() if v in graph.state and v in division.weighted}
@@ -68,8 +68,8 @@ class Chain:
                 earlier = [self.position[source] for source in sources if source.backward]
                 self.position[node] = min([self.position[self.forward[own]], *earlier])
 
-    def crossing_bytes(self, size: Callable[[Value], float]) -> NDArray[np.float64]:
-        """For each position, what a cut just before it would send, in either direction."""
+    def _find_reach(self) -> dict[Value, tuple[int, int]]:
+        """The first and the last position at which each activation or its gradient is needed."""
         division = self.division
         reach: dict[Value, tuple[int, int]] = {}
         for node in self.graph.nodes:
@@ -79,11 +79,16 @@ class Chain:
                 for value in node.inputs:
                     if value in reach:
                         reach[value] = min(at, reach[value][0]), max(at, reach[value][1])
-        changes = np.zeros(self.length + 1)
-        for value, (low, high) in reach.items():
-            changes[low + 1] += size(value)
-            changes[high + 1] -= size(value)
-        return changes.cumsum()
+        return reach
+
+    def _crossing_bytes(self) -> NDArray[np.float64]:
+        """For each position, what a cut just before it would send, in either direction."""
+        changes = [0.0] * (self.length + 1)
+        for value, (low, high) in self.reach.items():
+            if low < high:
+                changes[low + 1] += value.nbytes
+                changes[high + 1] -= value.nbytes
+        return np.cumsum(changes)
 
     def _find_blocks(self, repeats: Repeats) -> list[range]:
         """The model's repeated blocks. What lies between them, if it is long, is cut by length."""

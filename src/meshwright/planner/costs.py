@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,12 +20,16 @@ from meshwright.planner.cluster import Cluster
 from meshwright.rules.choice import Sharded
 from meshwright.rules.elementwise import ignores_first_input
 from meshwright.rules.mutation import is_view
+from meshwright.rules.rule import Rule
 
 _LOOKUPS = {"embedding", "index", "index_select", "gather", "nll_loss_forward"}
 _UPDATE_PASSES = 7  # Adam reads four tensors and writes three
 _CALLS_PER_STEP = 4  # the copies that a step of a route makes
 _CALLS_PER_SHARD = 12  # handling a distributed parameter in the optimizer
 _TILE = 128 * 128  # the results that one unit of a device computes at a time
+
+
+Amount = TypeVar("Amount", float, NDArray[np.float64])
 
 
 class Residence(NamedTuple):
@@ -52,18 +56,38 @@ def _fits_window(stored: Layout, read: Layout) -> bool:
     )
 
 
+class Effort(NamedTuple):
+    """Seconds of the host that issues some work, of the device, and of the links."""
+
+    host: float
+    device: float
+    link: float
+
+
 class Costs:
+    """`priced` counts the routes that have been worked out."""
+
     def __init__(self, cluster: Cluster) -> None:
         self.cluster, self._device = cluster, cluster.device
+        self.overlaps, self.priced = cluster.device.asynchronous, 0
         self._memory_rate = cluster.device.memory_bandwidth * cluster.device.memory_efficiency
-        self.route = functools.cache(self._route)
-        self.table = functools.cache(self._table)
-        self.spread = functools.cache(self._spread)
+        self.moving = functools.lru_cache(1 << 17)(self._moving)
+        self.table = functools.lru_cache(1 << 13)(self._table)
+        self.spread = functools.lru_cache(1 << 10)(self._spread)
+
+    def _seconds(self, effort: Effort) -> float:
+        """Its part in the time of a step. Where the host runs ahead, the slower of both counts."""
+        host, device, link = effort
+        return max(host, device + link) if self.overlaps else host + device + link
 
     def operator(self, sharded: Sharded) -> float:
-        """Its part in the time of a step. Where the host runs ahead, the slower of both counts."""
-        host, device = self._device.call_seconds, self.kernel(sharded)
-        return max(host, device) if self._device.asynchronous else host + device
+        return self._seconds(self.running(sharded))
+
+    def route(self, source: Layout, target: Layout, itemsize: int, fused: bool = False) -> float:
+        return self._seconds(self.moving(source, target, itemsize, fused))
+
+    def running(self, sharded: Sharded) -> Effort:
+        return Effort(self._device.call_seconds, self.kernel(sharded), 0)
 
     def kernel(self, sharded: Sharded) -> float:
         """The device's time alone: moving the operator's bytes, and its arithmetic."""
@@ -82,15 +106,32 @@ class Costs:
         seconds = device.kernel_seconds + (sum(read) + written) / self._memory_rate
         if sharded.rule.flops:
             share = sharded.work.largest / max(math.prod(sharded.work.shape), 1)
-            rate = device.peak_flops(call.inputs[0].dtype.itemsize) * device.product_efficiency
+            ideal = self.at_peak(sharded.rule) * share / device.product_efficiency
             # The last wave of tiles leaves half of the other units idle, on average.
             tiles = max(results[0][0].largest / _TILE, 1)
-            seconds += sharded.rule.flops * share / rate * (1 + (device.units - 1) / 2 / tiles)
+            seconds += ideal * (1 + (device.units - 1) / 2 / tiles)
         return seconds
+
+    def at_peak(self, rule: Rule) -> float:
+        """Its arithmetic at the device's peak rate. Causal attention skips half of the scores."""
+        flops = rule.flops / (2 if rule.call.get("is_causal") else 1)
+        return flops / self._device.peak_flops(rule.call.inputs[0].dtype.itemsize)
 
     def copy(self, size_bytes: float) -> float:
         """Reading and writing that many bytes."""
-        return self._device.call_seconds + 2 * size_bytes / self._memory_rate
+        return self._seconds(self.copying(size_bytes))
+
+    def copying(self, size_bytes: float) -> Effort:
+        return Effort(self._device.call_seconds, 2 * size_bytes / self._memory_rate, 0)
+
+    def adding(self, size_bytes: Amount) -> Amount:
+        return 3 * size_bytes / self._memory_rate
+
+    def update(self, size_bytes: Amount, shards: Amount) -> Amount:
+        """Of parameters of that size on a rank, so many of which are distributed."""
+        # Where the host runs ahead, it prepares the update while the device is still in backward.
+        calls = 0 if self.overlaps else _CALLS_PER_SHARD * shards * self._device.call_seconds
+        return calls + _UPDATE_PASSES * size_bytes / self._memory_rate
 
     def _spread(self, mesh: ProcessMesh, axes: tuple[int, ...]) -> int:
         """Over how many nodes the most scattered group of ranks along `axes` lies."""
@@ -128,17 +169,17 @@ class Costs:
         latency = 0 if fused else hops * (2 if step.kind == "all_reduce" else 1)
         return latency + max(within.seconds(size - remote), between.seconds(remote))
 
-    def _route(self, source: Layout, target: Layout, itemsize: int, fused: bool = False) -> float:
-        seconds = 0.0
+    def _moving(self, source: Layout, target: Layout, itemsize: int, fused: bool = False) -> Effort:
+        self.priced += 1
+        host = device = link = 0.0
         for step in route(source, target):
             kept = min(step.source.largest, step.target.largest)
             copied = 2 * kept if step.reduction is None else 0
             filled = step.target.largest if step.kind == "local" and step.target.partial else 0
-            host = _CALLS_PER_STEP * self._device.call_seconds
-            device = (copied + filled) * itemsize / self._memory_rate
-            device += self.collective(step, itemsize, fused)
-            seconds += max(host, device) if self._device.asynchronous else host + device
-        return seconds
+            host += _CALLS_PER_STEP * self._device.call_seconds
+            device += (copied + filled) * itemsize / self._memory_rate
+            link += self.collective(step, itemsize, fused)
+        return Effort(host, device, link)
 
     def _table(
         self, sources: Sequence[Layout], targets: Sequence[Layout], itemsize: int, fused: bool
@@ -159,9 +200,5 @@ class Costs:
         stored, itemsize = residence.stored, value.dtype.itemsize
         if value not in graph.state:
             return self.route(*residence, itemsize, True)
-        seconds = 0.0
-        if not stored.is_replicated:
-            seconds += _CALLS_PER_SHARD * self._device.call_seconds
-        if value in graph.gradients:
-            seconds += _UPDATE_PASSES * stored.largest * itemsize / self._memory_rate
-        return seconds
+        size = stored.largest * itemsize * (value in graph.gradients)
+        return self.update(float(size), float(not stored.is_replicated))

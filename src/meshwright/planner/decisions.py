@@ -16,7 +16,9 @@ from meshwright.rules.choice import Carry, Choice, Cut, Option
 from meshwright.schedule.actions import Pipeline
 
 # "dp": the batch is split. "tp": products with a weight are split. None: either, node by node.
-Role = Literal["dp", "tp"] | None
+# "replicas": as "dp", but nothing is sharded along it. "cp": each sample is split, and no weight.
+Role = Literal["dp", "replicas", "cp", "tp"] | None
+BATCH_ROLES = ("dp", "replicas")
 States = tuple[AxisState, ...]
 
 
@@ -27,6 +29,11 @@ class Candidate(NamedTuple):
     roles: tuple[Role, ...]
     sharding: int | None
     places: int = 1
+
+
+def sample_axis(candidate: Candidate) -> int | None:
+    axes = [axis for axis, role in enumerate(candidate.roles) if role in BATCH_ROLES]
+    return max(axes, key=candidate.mesh.shape.__getitem__, default=None)
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,22 @@ class Decisions:
     choices: tuple[Choice, ...]  # for each node
     inputs: tuple[tuple[States, States], ...]  # how each is stored, and how it is read
     arrangement: Arrangement
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The fields of a `Strategy` that would pin the same."""
+        mesh, arrangement = self.candidate.mesh, self.arrangement
+        dp = mesh.size(axis for axis, splits in enumerate(self.splits_batch) if splits)
+        return {
+            "dp": dp,
+            "tp": mesh.size() // dp,
+            "pp": arrangement.places,
+            "sharding": arrangement.sharding,
+            "micro_batches": arrangement.micro_batches,
+            "schedule": arrangement.schedule,
+            "interleave": arrangement.pipeline.interleave,
+            "recompute": arrangement.recompute if arrangement.recomputed else "none",
+        }
 
     def assignment(self, graph: Graph) -> Assignment:
         mesh = self.candidate.mesh

@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
+import functools
 import itertools
 import math
+from typing import NamedTuple
 
 import torch
 
 from meshwright.comm.ledger import Item, Ledger
 from meshwright.layout.route import route
+from meshwright.planner import history
 from meshwright.planner import script as names
-from meshwright.planner.decisions import Decisions
+from meshwright.planner.candidates import Grid
+from meshwright.planner.decisions import BATCH_ROLES, Decisions
 from meshwright.planner.estimate import Estimate
 from meshwright.planner.parts import Part
-from meshwright.planner.plan import ParameterRow, Plan, StageRow
+from meshwright.planner.plan import ParameterRow, Plan, Rejection, StageRow
 from meshwright.planner.script import AFTER, BEFORE, Instruction, Piece, message_of
-from meshwright.report.table import bytes_text
+from meshwright.planner.timing import UPDATE, USES
+from meshwright.report.table import bytes_text, seconds_text
 from meshwright.rules.choice import Cut, Whole
 from meshwright.schedule.actions import RECEIVE
+
+_CLOSEST, _REJECTIONS = 3, 3
 
 
 def splits_batch(estimate: Estimate) -> tuple[bool, ...]:
@@ -33,7 +41,7 @@ def splits_batch(estimate: Estimate) -> tuple[bool, ...]:
         )
 
     roles = enumerate(estimate.candidate.roles)
-    return tuple(role == "dp" if role else balance(axis) >= 0 for axis, role in roles)
+    return tuple(role in BATCH_ROLES if role else balance(axis) >= 0 for axis, role in roles)
 
 
 def decisions_of(estimate: Estimate) -> Decisions:
@@ -48,29 +56,84 @@ def decisions_of(estimate: Estimate) -> Decisions:
     )
 
 
+class Standings(NamedTuple):
+    """The best on each mesh, from the winner down; and the least that other meshes would need."""
+
+    estimates: list[Estimate]
+    too_full: dict[Grid, float]
+    lower_bound: float
+
+
+def final_plan(standings: Standings) -> Plan:
+    best, *others = standings.estimates
+    plan = describe(best)
+    # A mesh with a free axis cannot be pinned, so it is of interest only if it wins.
+    others = [other for other in others if None not in other.candidate.roles]
+    kinds = {(o.candidate.roles, o.candidate.places > 1): o for o in reversed(others)}
+    shown = [o for at, o in enumerate(others) if at < _CLOSEST or o in kinds.values()]
+    alternatives = [describe(other) for other in shown]
+    return dataclasses.replace(
+        plan,
+        lower_bound=min(standings.lower_bound, best.seconds),
+        alternatives=tuple(dataclasses.replace(p, lost=_why_lost(p, plan)) for p in alternatives),
+        rejected=_rejections(standings.too_full, best.workload.limit_bytes),
+        timeline=history.timeline(best),
+        memory_over_time=history.memory_over_time(best),
+    )
+
+
+def _why_lost(other: Plan, winner: Plan) -> str:
+    extra = {use: seconds - winner.time.get(use, 0) for use, seconds in other.time.items()}
+    slower = (other.step_seconds or 0) / (winner.step_seconds or 1) - 1
+    if slower < 0.0005:
+        return "too little gain over a simpler plan" if slower < 0 else "as fast"
+    use = max(extra, key=extra.__getitem__)
+    how = f"{slower:.1%} slower" if slower < 1 else f"{1 + slower:.1f} times as slow"
+    return f"{how}: {seconds_text(extra[use])} more for {use}"
+
+
+def _rejections(too_full: dict[Grid, float], limit: int) -> tuple[Rejection, ...]:
+    """The simplest meshes that do not fit, whatever is sharded or recomputed."""
+    rows = []
+    plain = [grid for grid, size in too_full.items() if grid.is_plain and size > limit]
+    for grid in sorted(plain, key=lambda grid: -grid.dp)[:_REJECTIONS]:
+        size = too_full[grid]
+        degrees = f"dp={grid.dp}, tp={grid.ranks // grid.dp}" + f", pp={grid.places}" * (
+            grid.places > 1
+        )
+        rows.append(Rejection(degrees, f"does not fit: it needs about {bytes_text(size)}"))
+    return tuple(rows)
+
+
 def describe(estimate: Estimate) -> Plan:
     workload, assignment, arrangement = estimate.workload, estimate.assignment, estimate.arrangement
-    graph, mesh = workload.graph, assignment.mesh
-    dp = mesh.size(axis for axis, splits in enumerate(splits_batch(estimate)) if splits)
+    graph, mesh, decisions = workload.graph, assignment.mesh, decisions_of(estimate)
     parameters = [v for v, tensor in graph.state.items() if isinstance(tensor, torch.nn.Parameter)]
+    text = functools.cache(repr)
     rows = collections.Counter(
-        (workload.repeats.pattern(value.name), *map(repr, assignment.inputs[value][::-1]))
+        (workload.repeats.pattern(value.name), *map(text, assignment.inputs[value][::-1]))
         for value in sorted(parameters, key=lambda value: len(value.shape) < 2)
     )
     ledgers = (_ledger(estimate, place) for place in range(arrangement.places))
+    seconds, cluster = estimate.seconds, workload.costs.cluster
+    # Texts come as whole numbers, with a row for each sample.
+    texts = (v for v in graph.batch if len(v.shape) == 2 and v.dtype in (torch.int32, torch.int64))
+    tokens = max((math.prod(value.shape) for value in texts), default=None)
+    at_peak = sum(workload.costs.at_peak(node.rule) for node in graph.nodes if node.rule.flops)
     return Plan(
-        dp=dp,
-        tp=mesh.size() // dp,
-        pp=arrangement.places,
-        sharding=arrangement.sharding,
-        micro_batches=arrangement.micro_batches,
-        schedule=arrangement.schedule,
-        interleave=arrangement.pipeline.interleave,
-        recompute=arrangement.recompute if arrangement.recomputed else "none",
+        **decisions.settings,
         recomputed_blocks=(len(arrangement.recomputed), len(estimate.chain.blocks)),
         precision=workload.strategy.precision,
-        step_seconds=estimate.seconds,
+        mesh=dict(zip(mesh.dim_names, mesh.shape, strict=True)),
+        cluster=cluster,
+        step_seconds=seconds,
         peak_bytes=int(estimate.fullest.peak.sum()),
+        limit_bytes=workload.limit_bytes,
+        samples_per_second=workload.samples / seconds if seconds else None,
+        tokens_per_second=tokens / seconds if tokens and seconds else None,
+        utilization=at_peak / cluster.ranks / seconds if seconds else None,
+        gap=estimate.solved.gap if estimate.solved else None,
+        time=_by_use(estimate),
         memory=_by_kind(estimate),
         parameters=tuple(ParameterRow(name, n, *layouts) for (name, *layouts), n in rows.items()),
         stages=_stages(estimate) if arrangement.starts else (),
@@ -80,7 +143,18 @@ def describe(estimate: Estimate) -> Plan:
         gathered=dict(
             collections.Counter(n.call.name for n in graph.nodes if isinstance(n.rule, Whole))
         ),
+        outline=workload.outline,
+        decisions=decisions,
+        homes=tuple(tuple(estimate.script.homes.get(value, ())) for value in graph.inputs),
     )
+
+
+def _by_use(estimate: Estimate) -> dict[str, float]:
+    """The mean over the places."""
+    places = [estimate.timing.uses(place) for place in range(estimate.arrangement.places)]
+    uses = {use: sum(own[use] for own in places) / len(places) for use in USES}
+    uses[UPDATE] = estimate.update_seconds
+    return {use: seconds for use, seconds in uses.items() if seconds > 1e-9 * estimate.seconds}
 
 
 def _by_kind(estimate: Estimate) -> dict[str, int]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from meshwright.graph.graph import Value
@@ -12,6 +14,8 @@ from meshwright.planner.assignment import Assignment
 from meshwright.planner.decisions import Arrangement, Candidate, Decisions
 from meshwright.planner.memory import Profile, Usage
 from meshwright.planner.scripting import write_script
+from meshwright.planner.solver.problem import Table
+from meshwright.planner.space import Solved
 from meshwright.planner.timing import Timing
 from meshwright.planner.workload import Workload
 from meshwright.schedule.simulator import Lists, action_lists
@@ -20,16 +24,16 @@ _UNFORESEEN = 1.02  # small tensors within kernels, and copies that odd strides 
 _UPDATE_COPIES = 2  # of one parameter, that an optimizer without a fused kernel makes
 
 
+@dataclass(eq=False, repr=False)
 class Estimate:
-    def __init__(
-        self,
-        workload: Workload,
-        candidate: Candidate,
-        assignment: Assignment,
-        arrangement: Arrangement,
-    ) -> None:
-        self.workload, self.candidate = workload, candidate
-        self.assignment, self.arrangement = assignment, arrangement
+    workload: Workload
+    candidate: Candidate
+    assignment: Assignment
+    arrangement: Arrangement
+    solved: Solved | None = None  # what the assignment came from, if from this process's search
+
+    def __post_init__(self) -> None:
+        workload, assignment, arrangement = self.workload, self.assignment, self.arrangement
         self.chain = workload.chain(arrangement.micro_batches > 1)
         self.script = write_script(assignment, self.chain, arrangement, workload)
         sizes = arrangement.sizes(self.chain.division.samples, assignment.mesh)
@@ -51,15 +55,23 @@ class Estimate:
         return {value: self.script.holders(value) for value in self.assignment.inputs}
 
     @functools.cached_property
-    def seconds(self) -> float:
+    def timing(self) -> Timing:
+        ranks = self.assignment.mesh.size()
+        return Timing(self.script, self.workload.costs, ranks, self.lists, self.parts)
+
+    @functools.cached_property
+    def update_seconds(self) -> float:
         """All places update at once, when the last has finished."""
-        costs, graph, inputs = self.workload.costs, self.workload.graph, self.assignment.inputs
-        ends = Timing(self.script, costs, self.assignment.mesh.size()).ends(self.lists, self.parts)
-        updates = [
-            sum(costs.upkeep(inputs[value], value, graph) for value in self.inputs_at(place))
-            for place in range(len(ends))
-        ]
-        return max(ends) + max(updates)
+        costs, graph, totals = self.workload.costs, self.workload.graph, [0.0] * len(self.lists)
+        for value, residence in self.assignment.inputs.items():
+            seconds = costs.upkeep(residence, value, graph)
+            for place in self._holders[value]:
+                totals[place] += seconds
+        return max(totals)
+
+    @property
+    def seconds(self) -> float:
+        return self.timing.end + self.update_seconds
 
     @functools.cached_property
     def memory(self) -> list[Profile]:
@@ -76,10 +88,26 @@ class Estimate:
         return _UNFORESEEN * max(profile.ceiling for profile in self.memory)
 
     @property
+    def spare_bytes(self) -> Table:
+        """For each place, how far it stays below the limit."""
+        ceilings: Table = np.array([profile.ceiling for profile in self.memory])
+        return self.workload.limit_bytes - _UNFORESEEN * ceilings
+
+    @property
     def fits(self) -> bool:
         return self.needed_bytes <= self.workload.limit_bytes
 
+    def usage(self, place: int) -> Usage:
+        return Usage(self.script, place, self.workload.costs.cluster)
+
     def _memory(self, place: int) -> Profile:
+        resident = self.resident(place)
+        step = self.usage(place).through(self.lists[place], self.parts)
+        update = Profile.of({})._replace(ceiling=resident.ceiling - resident.end.sum())
+        return resident._replace(ceiling=0).then(step).then(update)
+
+    def resident(self, place: int) -> Profile:
+        """What is there between steps. Its ceiling has the working space of the update."""
         workload, graph = self.workload, self.workload.graph
         held = dict.fromkeys(names.KINDS, 0.0) | {names.PARAMETERS: workload.idle_bytes}
         largest = 0
@@ -94,8 +122,4 @@ class Estimate:
             if isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad:
                 held[names.STATE] += workload.state_copies * size
                 largest = max(largest, size * workload.trains)
-        step = Usage(self.script, place, workload.costs.cluster).through(
-            self.lists[place], self.parts
-        )
-        update = Profile.of({})._replace(ceiling=_UPDATE_COPIES * largest)
-        return Profile.of(held).then(step).then(update)
+        return Profile.of(held).then(Profile.of({})._replace(ceiling=_UPDATE_COPIES * largest))

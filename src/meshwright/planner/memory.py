@@ -27,7 +27,7 @@ from meshwright.planner.script import (
     Piece,
     Script,
 )
-from meshwright.schedule.actions import SEND, Action
+from meshwright.schedule.actions import SEND, Action, Link
 
 Bytes = NDArray[np.float64]  # by kind
 
@@ -59,7 +59,7 @@ class Usage:
     def __init__(self, script: Script, place: int, cluster: Cluster) -> None:
         self._script, self._place, self._cluster = script, place, cluster
         self._lifetimes = lifetimes = Lifetimes(script, place)
-        self._profile = functools.cache(self._follow)
+        self._profile, self._passing = functools.cache(self._follow), functools.cache(self._message)
         self._dying: dict[Instruction, list[Buffer]] = collections.defaultdict(list)
         self._shared: list[Buffer] = []  # by all micro-batches, and so held until the last ends
         self._leaving: set[Buffer] = set()
@@ -81,22 +81,35 @@ class Usage:
 
     def through(self, actions: Sequence[Action], parts: Sequence[Part]) -> Profile:
         """What the step adds to what is there before it."""
+        return functools.reduce(Profile.then, self.steps(actions, parts))
+
+    def steps(self, actions: Sequence[Action], parts: Sequence[Part]) -> Iterator[Profile]:
+        """What is added before the actions, by each of them, and after them."""
         whole = parts[0]
-        profile = self._profile(Piece(BEFORE, self._place), whole, True)
+        yield self._profile(Piece(BEFORE, self._place), whole, True)
         for action in actions:
             part = parts[action.micro_batch]
             if action.link is None:
-                step = self._profile(Piece(action.kind, action.stage), part, not action.micro_batch)
+                yield self._profile(Piece(action.kind, action.stage), part, not action.micro_batch)
             else:
-                step = self._message(action, part)
-            profile = profile.then(step)
-        profile = profile.then(_change(self._shared, whole, -1))
-        return profile.then(self._profile(Piece(AFTER, self._place), whole, True))
+                yield self._passing(action.kind, action.link, part)
+        last = self._profile(Piece(AFTER, self._place), whole, True)
+        yield _change(self._shared, whole, -1).then(last)
 
-    def _message(self, action: Action, part: Part) -> Profile:
-        assert action.link is not None
-        pairs = self._script.links[action.link]
-        if action.kind != SEND:
+    def trace(self, piece: Piece, part: Part, is_first: bool) -> Bytes:
+        """What a piece has added while each of its instructions runs, and at its end."""
+        held, rows = [0.0] * len(KINDS), []
+        for instruction in self._script.pieces[piece]:
+            for kind, size in self._changes(instruction, part.bytes, is_first):
+                if kind is None:
+                    rows.append(list(held))
+                else:
+                    held[_INDEX[kind]] += size
+        return np.array([*rows, held])
+
+    def _message(self, kind: str, link: Link, part: Part) -> Profile:
+        pairs = self._script.links[link]
+        if kind != SEND:
             return _change([target for _, target in pairs], part, 1)
         lifetimes = self._lifetimes
         bases = {lifetimes.base(source) for source, _ in pairs}

@@ -1,13 +1,12 @@
 """The outer search: meshes, pipelines, micro-batches, sharding and recomputation.
 
-It is best first. Each way to save memory costs time, so it is tried only on a setting that does
-not fit, and only while that setting is faster than the best one that does.
+It is best first, on three levels. A mesh has a bound. When that is the least, the mesh is sketched
+under every setting. When a sketch is the least, it is estimated in full.
 """
 
 from __future__ import annotations
 
-import dataclasses
-import functools
+import contextlib
 import heapq
 import itertools
 import math
@@ -15,20 +14,24 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from meshwright.errors import MemoryLimitError, StrategyError
-from meshwright.layout.layout import Layout
-from meshwright.planner.arranging import Arranger, Setting, sample_axis
-from meshwright.planner.costs import Residence
+from meshwright.graph.capture import without_collection
+from meshwright.planner.candidates import Grid, Setting
 from meshwright.planner.decisions import Candidate
-from meshwright.planner.describing import describe, too_large
-from meshwright.planner.division import MixedSamplesError
+from meshwright.planner.describing import Standings, final_plan, too_large
 from meshwright.planner.estimate import Estimate
 from meshwright.planner.plan import Plan
+from meshwright.planner.sketch import Rough
+from meshwright.planner.trials import LITTLE_WORK, Progress, Trial, Trials
 from meshwright.planner.workload import Workload
-from meshwright.rules.choice import Sharded
 
-_WORTH_MIXING = 0.99  # a plan that mixes roles on an axis must win by this much
-# A pipeline has to capture every new batch shape, and is slow to call eagerly. So it must win well.
+_WORTH_MIXING = 0.99  # a plan on any but the textbook meshes must win by this much
+# On a CPU a pipeline must win well: it captures every batch shape, and is slow to call eagerly.
 _WORTH_A_PIPELINE, _PIPELINE_SECONDS = 0.9, 5e-3
+# The share of its sketch that an estimate may come to: on a mesh that has none yet, and on others.
+_FIRST_HOPE, _HOPE = 0.95, 0.985
+_SOME_WORK, _MUCH_WORK = 6 * LITTLE_WORK, 40 * LITTLE_WORK
+_ESTIMATES, _ESTIMATES_A_MESH = 18, 5  # these count once some work is done
+_LEANER = {"none": "selective", "selective": "full"}
 
 
 class Found(NamedTuple):
@@ -36,192 +39,223 @@ class Found(NamedTuple):
     plan: Plan
 
 
-def search(workload: Workload, options: Sequence[Candidate]) -> Found:
+@without_collection()
+def search(
+    workload: Workload, options: Sequence[Grid | Candidate], progress: Progress = lambda _: None
+) -> Found:
     """The fastest plan on any of `options` that fits the memory limit."""
-    best, *others = _Search(workload, options).run()
-    alternatives = tuple(describe(other) for other in others if None not in other.candidate.roles)
-    return Found(best, dataclasses.replace(describe(best), alternatives=alternatives))
+    grids = [option if isinstance(option, Grid) else Grid.of(option) for option in options]
+    standings = _Search(workload, grids, progress).run()
+    return Found(standings.estimates[0], final_plan(standings))
 
 
 class _Search:
-    def __init__(self, workload: Workload, options: Sequence[Candidate]) -> None:
-        self._workload, self._strategy, self._options = workload, workload.strategy, options
-        self._arranger = Arranger(workload)
-        self._queue: list[tuple[float, int, Setting]] = []
-        self._seen: set[Setting] = set()
-        self._fitting: dict[Candidate, Estimate] = {}  # the best on each mesh
-        self._leanest = functools.cache(self._find_leanest)
-        self._refusal: StrategyError | None = None
+    def __init__(self, workload: Workload, grids: Sequence[Grid], progress: Progress) -> None:
+        self._workload, self._grids = workload, grids
+        self._trials = trials = Trials(workload, grids[0], progress)
+        self._arranger, self._settings = trials.arranger, trials.settings
+        self._queue: list[tuple[float, int, Trial | Setting]] = []
+        self._order = itertools.count()
+        self._opened: set[Trial] = set()
+        self._tried: set[Setting] = set()
+        self._hopeful: dict[Grid, dict[Setting, float]] = {}  # the sketches that fit
+        self._leanest: dict[Trial, tuple[float, Setting]] = {}  # of those that do not
+        self._fitting: dict[Grid, tuple[Estimate, Setting]] = {}  # the best on each mesh
+        self._best = math.inf
         self._smallest: Estimate | None = None
+        self._refusal: StrategyError | None = None
 
-    def run(self) -> list[Estimate]:
-        for candidate in self._options:
-            for setting in self._first_settings(candidate):
-                self._push(setting, self._bound(setting) if candidate.places > 1 else 0)
-        best = math.inf
-        while self._queue and self._queue[0][0] < best:
-            setting = heapq.heappop(self._queue)[-1]
-            try:
-                self._try(setting)
-            except StrategyError as error:
-                self._refusal = self._refusal or error
-            best = min(map(self._rating, self._fitting.values()), default=math.inf)
+    def run(self) -> Standings:
+        for grid in self._grids:
+            with self._noting_refusal():
+                self._push(self._trials.bounds.likely(grid), self._first_trial(grid))
+        while self._queue and not self._is_over(self._queue[0][0]):
+            with self._noting_refusal():
+                self._advance()
+        if not self._fitting:
+            self._try_the_leanest()
+        self._add_runners_up()
+        (best, setting), *others = sorted(
+            self._fitting.values(),
+            key=lambda pair: self._handicapped(pair[0].seconds, pair[1].grid),
+        )
+        return Standings(
+            [self._polished(best, setting), *(estimate for estimate, _ in others)],
+            self._too_full(),
+            min(map(self._trials.bounds.certain, self._grids)),
+        )
+
+    @contextlib.contextmanager
+    def _noting_refusal(self) -> Iterator[None]:
+        try:
+            yield
+        except StrategyError as error:
+            self._refusal = self._refusal or error
+
+    def _handicapped(self, seconds: float, grid: Grid) -> float:
+        if grid.places > 1 and not self._workload.costs.overlaps:
+            seconds = max(seconds / _WORTH_A_PIPELINE, seconds + _PIPELINE_SECONDS)
+        return seconds if grid.is_plain else seconds / _WORTH_MIXING
+
+    def _is_over(self, least: float) -> bool:
+        work, patience = self._arranger.work, 1 if self._fitting else 2
+        is_spent = self._arranger.estimates >= patience * _ESTIMATES and work >= _SOME_WORK
+        hope = min(min(self._trials.slower.values(), default=1) * _FIRST_HOPE, 1)
+        return is_spent or work >= patience * _MUCH_WORK or least * hope >= self._best
+
+    def _push(self, seconds: float, item: Trial | Setting) -> None:
+        key = self._handicapped(seconds, item.grid)
+        heapq.heappush(self._queue, (key, next(self._order), item))
+
+    def _first_trial(self, grid: Grid) -> Trial:
+        """Without a pipeline, micro-batches wait until one pass turns out not to fit."""
+        return Trial(grid, grid.places > 1 or not self._settings.counts(grid, False))
+
+    def _advance(self) -> None:
+        key, _, item = heapq.heappop(self._queue)
+        if isinstance(item, Setting):
+            self._consider(item, key)
+        elif item not in self._opened and key < self._best:
+            bound = self._trials.bound(item)
+            if self._handicapped(bound, item.grid) > key * 1.001:
+                self._push(bound, item)
+            elif self._trials.is_affordable(item):
+                self._open(item)
+
+    def _open(self, trial: Trial) -> None:
+        if trial in self._opened:
+            return
+        self._opened.add(trial)
+        settings = list(self._settings.on(*trial))
+        if not settings and trial.divides and trial.grid.places > 1:
+            self._open(trial._replace(divides=False))
+        is_free = settings and None in trial.grid.roles and trial.grid.given is None
+        if (
+            is_free
+            and self._workload.costs.overlaps
+            and not self._trials.sketch(trial).splits_state
+        ):
+            return  # it is data parallelism, which has a mesh of its own
+        for setting in settings:
+            self._offer(setting)
+
+    def _offer(self, setting: Setting) -> None:
+        rough = self._trials.rate(setting)
+        if rough.fits:
+            self._hopeful.setdefault(setting.grid, {})[setting] = rough.seconds
+            self._push(rough.seconds, setting)
+        else:
+            self._turn_leaner(setting, rough)
+
+    def _turn_leaner(self, setting: Setting, rough: Rough) -> None:
+        """Each way to save memory costs time, so it is tried only where a setting does not fit."""
+        trial = Trial.of(setting)
+        self._hopeful.get(setting.grid, {}).pop(setting, None)
+        if rough.peak_bytes < self._leanest.get(trial, (math.inf,))[0]:
+            self._leanest[trial] = rough.peak_bytes, setting
+        if self._settings.may_recompute and setting.recompute in _LEANER:
+            self._offer(setting._replace(recompute=_LEANER[setting.recompute]))
+        others = [trial._replace(divides=True)]
+        if trial.grid.inner and not trial.frugal:
+            is_near = rough.peak_bytes * self._trials.sketch(trial).thrift < self._trials.room(
+                trial
+            )
+            others += [trial._replace(frugal=True)] if is_near else []
+        for other in others:
+            if other not in self._opened:
+                self._push(rough.seconds, other)
+
+    def _consider(self, setting: Setting, key: float) -> None:
+        trial, rough, trials = Trial.of(setting), self._trials.rate(setting), self._trials
+        seconds = self._handicapped(rough.seconds, setting.grid)
+        if seconds > key * 1.001 or not rough.fits:
+            self._offer(setting)  # an estimate has shown that there is less room
+        elif trial not in trials.slower:
+            self._estimate(setting)
+        elif trials.spent[trial] < _ESTIMATES_A_MESH or self._arranger.work < _SOME_WORK / 2:
+            is_additive = setting.grid.places == 1 and not self._workload.costs.overlaps
+            if seconds * trials.slower[trial] * (1 + 1e-9 if is_additive else _HOPE) < self._best:
+                self._estimate(setting)
+
+    def _estimate(self, setting: Setting) -> None:
+        if setting in self._tried:
+            return
+        self._tried.add(setting)
+        grid, estimate = setting.grid, self._trials.estimate(setting)
+        if not estimate.fits:
+            self._smallest = min(self._smallest or estimate, estimate, key=lambda e: e.needed_bytes)
+            self._turn_leaner(setting, self._trials.rate(setting))
+        elif grid not in self._fitting or estimate.seconds < self._fitting[grid][0].seconds:
+            self._fitting[grid] = estimate, setting
+            self._best = min(self._best, self._handicapped(estimate.seconds, grid))
+
+    def _try_the_leanest(self) -> None:
+        """No sketch fits. Either one is too gloomy, or the error is to say what would."""
+        for grid in dict.fromkeys(trial.grid for trial in self._leanest):
+            for divides, frugal in itertools.product((False, True), {False, bool(grid.inner)}):
+                with self._noting_refusal():
+                    if self._trials.is_affordable(trial := Trial(grid, divides, frugal)):
+                        self._open(trial)
+        end = self._arranger.work + _SOME_WORK / 2
+        hopeful = [min(own, key=own.__getitem__) for own in self._hopeful.values() if own]
+        leanest = [setting for _, setting in sorted(self._leanest.values(), key=lambda p: p[0])]
+        for setting in [*leanest[:1], *hopeful, *leanest]:
+            with self._noting_refusal():
+                if self._arranger.work < end:
+                    self._estimate(setting)
         if self._smallest is not None and not self._fitting:
             raise MemoryLimitError(too_large(self._smallest))
-        if self._refusal is not None and not self._fitting:
-            raise self._refusal
-        return sorted(self._fitting.values(), key=self._rating)
+        if not self._fitting:
+            raise self._refusal or StrategyError("No mesh suits the pins.\nRemove some.")
 
-    def _push(self, setting: Setting, seconds: float) -> None:
-        if setting not in self._seen:
-            self._seen.add(setting)
-            bound = self._handicapped(seconds, setting.candidate) if seconds else 0
-            heapq.heappush(self._queue, (bound, len(self._seen), setting))
+    def _add_runners_up(self) -> None:
+        """Each textbook kind of plan is estimated, on the mesh that promises most for it."""
+        kinds: dict[tuple[bool, ...], list[Grid]] = {}
+        for grid in self._grids:
+            if grid.is_plain and (grid.places == 1 or self._workload.costs.overlaps):
+                kind = grid.dp > 1, bool(grid.inner), grid.places > 1
+                kinds.setdefault(kind, []).append(grid)
 
-    def _try(self, setting: Setting) -> None:
-        estimate = self._arranger.estimate(setting)
-        if estimate.fits:
-            if setting.recompute != "none" and self._strategy.recompute is None:
-                estimate = self._arranger.fewest_blocks(estimate)
-            key = setting.candidate._replace(sharding=None)
-            rivals = self._fitting.get(key, estimate), estimate
-            self._fitting[key] = min(rivals, key=self._rating)
-            return
-        leanest = self._leanest(self._saving_most(setting))
-        self._smallest = min(self._smallest or leanest, leanest, key=lambda e: e.needed_bytes)
-        if leanest.fits:
-            # Recomputation may come to few blocks, so its own time is no bound.
-            plain = self._arranger.estimate(
-                setting._replace(recompute=self._strategy.recompute or "none")
-            )
-            for leaner in self._leaner(setting):
-                self._push(leaner, plain.seconds)
+        def promise(grid: Grid) -> float:
+            if grid in self._hopeful or Trial(grid, True) in self._opened:
+                return min(self._hopeful.get(grid, {}).values(), default=math.inf)
+            return 1e3 * self._trials.bounds.likely(grid) * (1 + grid.places / 100)
 
-    def _rating(self, estimate: Estimate) -> float:
-        return self._handicapped(estimate.seconds, estimate.candidate)
+        for grids in kinds.values():
+            if self._fitting.keys().isdisjoint(grids) and self._arranger.work < 1.5 * _MUCH_WORK:
+                with self._noting_refusal():
+                    self._try_once(min(grids, key=promise))
 
-    def _handicapped(self, seconds: float, candidate: Candidate) -> float:
-        if candidate.places > 1:
-            return max(seconds / _WORTH_A_PIPELINE, seconds + _PIPELINE_SECONDS)
-        return seconds / (_WORTH_MIXING if None in candidate.roles else 1)
+    def _try_once(self, grid: Grid) -> None:
+        self._open(self._first_trial(grid))
+        for _ in range(2):
+            if not self._hopeful.get(grid):
+                self._open(Trial(grid, True))
+            if (hopeful := self._hopeful.get(grid)) and grid not in self._fitting:
+                self._estimate(min(hopeful, key=hopeful.__getitem__))
 
-    @functools.cached_property
-    def _arithmetic(self) -> float:
-        """The seconds that one device would take for the operators alone."""
-        mesh, kernel = self._options[0].mesh, self._workload.costs.kernel
-        whole = functools.cache(lambda rule: kernel(Sharded(rule, mesh, (None,) * mesh.ndim)))
-        return float(sum(whole(node.rule) for node in self._workload.graph.nodes))
+    def _too_full(self) -> dict[Grid, float]:
+        """The meshes on which no sketch fits, with the least that one needs."""
+        sizes: dict[Grid, float] = {}
+        for (grid, *_), (size, _) in self._leanest.items():
+            is_out = grid not in self._fitting and not self._hopeful.get(grid)
+            if is_out and Trial(grid, True) in self._opened:
+                sizes[grid] = min(size, sizes.get(grid, size))
+        return sizes
 
-    def _bound(self, setting: Setting) -> float:
-        """Perfectly shared work, the schedule's bubble, and the weights once per micro-batch."""
-        places, ranks = setting.candidate.places, setting.candidate.mesh.size()
-        bubble = (places - 1) / setting.micro_batches / setting.interleave
-        bubble /= 3 if setting.schedule == "zero-bubble" else 1
-        again = (setting.micro_batches - 1) * self._weights_again
-        return ((self._arithmetic + again) * (1 + bubble) + self._update) / (places * ranks)
+    def _polished(self, best: Estimate, setting: Setting) -> Estimate:
+        def is_better(other: Estimate) -> bool:
+            return other.fits and other.seconds < best.seconds
 
-    @functools.cached_property
-    def _weights_again(self) -> float:
-        """Two products read each matrix, and one adds to its gradient."""
-        workload = self._workload
-        size = sum(v.nbytes for v in workload.graph.gradients if v in workload.factors.multiplied)
-        return workload.costs.copy(2.5 * size)
-
-    @functools.cached_property
-    def _update(self) -> float:
-        graph, mesh = self._workload.graph, self._options[0].mesh
-        wholes = ((value, Layout(mesh, value.shape)) for value in graph.gradients)
-        return sum(self._workload.costs.upkeep(Residence(at, at), v, graph) for v, at in wholes)
-
-    def _first_settings(self, candidate: Candidate) -> Iterator[Setting]:
-        strategy, counts = self._strategy, self._counts(candidate)
-        recompute = (strategy.recompute or "none") if self._workload.trains else "none"
-        for count in counts if candidate.places > 1 else counts[:1]:
-            for schedule, interleave in self._schedules(candidate, count):
-                yield Setting(candidate, count, schedule, interleave, recompute)
-
-    def _counts(self, candidate: Candidate) -> list[int]:
-        """The numbers of micro-batches that are worth a try, from the smallest."""
-        axis, pinned = sample_axis(candidate), self._strategy.micro_batches
-        samples = self._workload.chain(False).division.samples
-        share = -(-samples // (1 if axis is None else candidate.mesh.shape[axis]))
-        if pinned == 1 or share == 1:
-            return [1]
-        if pinned is None and None in candidate.roles and not self._workload.fixed:
-            return [1]
-        if pinned is not None:
-            return [min(pinned, share)] if self._can_divide(insist=self._workload.trains) else [1]
-        doubling = (2**power for power in range(share.bit_length()))
-        return sorted({*doubling, share}) if candidate.places == 1 or self._can_divide() else [1]
-
-    def _can_divide(self, insist: bool = False) -> bool:
-        if self._mixing is not None and insist:
-            raise self._mixing
-        return self._mixing is None
-
-    @functools.cached_property
-    def _mixing(self) -> MixedSamplesError | None:
-        try:
-            self._workload.chain(True)
-        except MixedSamplesError as error:
-            return error
-        return None
-
-    def _schedules(self, candidate: Candidate, count: int) -> list[tuple[str | None, int]]:
-        strategy, workload, places = self._strategy, self._workload, candidate.places
-        interleave = workload.stage_count // places if workload.stage_count else strategy.interleave
-        if places == 1:
-            interleave = 1
-        if not workload.trains:
-            return [(None, interleave or 1)]
-        if strategy.schedule is not None:
-            return [(strategy.schedule, interleave or 1 + (strategy.schedule == "interleaved"))]
-        if (interleave or 1) > 1:
-            return [("interleaved", interleave or 1)]
-        found: list[tuple[str | None, int]] = [("1f1b", 1)]
-        if places > 1 and count > 1:
-            found += [("zero-bubble", 1), *[("interleaved", 2)] * (interleave is None)]
-        return found
-
-    def _shardings(self, candidate: Candidate) -> list[int]:
-        """The higher stages that are left to the planner."""
-        is_free = self._strategy.sharding is None and self._workload.stage_count is None
-        has_axis = candidate.mesh.size() > 1 and set(candidate.roles) != {"tp"}
-        return [s for s in (1, 2, 3) if is_free and has_axis and s > (candidate.sharding or 0)]
-
-    def _leaner(self, setting: Setting) -> Iterator[Setting]:
-        candidate = setting.candidate
-        if self._strategy.recompute is None and self._workload.trains:
-            further = {"none": "selective", "selective": "full"}.get(setting.recompute)
-            yield setting._replace(recompute=further or setting.recompute)
-        # What follows starts without recomputation again, since it may need none.
-        setting = setting._replace(recompute=self._strategy.recompute or "none")
-        for sharding in self._shardings(candidate)[:1]:
-            yield setting._replace(candidate=candidate._replace(sharding=sharding))
-        for count in itertools.islice(
-            filter(setting.micro_batches.__lt__, self._counts(candidate)), 1
-        ):
-            if self._can_divide():
-                yield setting._replace(micro_batches=count)
-        if set(candidate.roles) != {"dp"}:
-            yield setting._replace(frugal=True)
-
-    def _saving_most(self, setting: Setting) -> Setting:
-        candidate = setting.candidate
-        recompute = (self._strategy.recompute or "full") if self._workload.trains else "none"
-        sharding = max(self._shardings(candidate), default=candidate.sharding)
-        return setting._replace(
-            candidate=candidate._replace(sharding=sharding),
-            micro_batches=1,
-            recompute=recompute,
-            frugal=set(candidate.roles) != {"dp"},
-        )
-
-    def _find_leanest(self, setting: Setting) -> Estimate:
-        """Micro-batches hold all gradients from the start, so one large one may take less."""
-        counts = self._counts(setting.candidate)
-        ends = {counts[0], counts[-1] if self._can_divide() else 1}
-        estimates = (
-            self._arranger.estimate(setting._replace(micro_batches=n)) for n in sorted(ends)
-        )
-        return min(estimates, key=lambda estimate: estimate.needed_bytes)
+        workload, arranger = self._workload, self._arranger
+        if workload.strategy.searching.name != "auto":
+            return best
+        if setting.frugal and is_better(other := arranger.spending(best)):
+            best = other
+        end = arranger.work + LITTLE_WORK
+        while workload.homes is None and len(workload.graph.nodes) < LITTLE_WORK / 5:
+            moves = itertools.takewhile(lambda _: arranger.work < end, arranger.neighbours(best))
+            if (better := next(filter(is_better, moves), None)) is None:
+                break
+            best = better
+        return best

@@ -6,118 +6,153 @@ import collections
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
-from meshwright.graph.graph import Graph, Node, Value
+from meshwright.graph.graph import Node, Value
 from meshwright.layout.layout import AxisState, Layout, Split
 from meshwright.layout.mesh import ProcessMesh
 from meshwright.planner.assignment import Assignment
 from meshwright.planner.costs import Residence
-from meshwright.planner.decisions import Candidate, Role
-from meshwright.planner.division import Division
+from meshwright.planner.decisions import BATCH_ROLES, Candidate, Role, sample_axis
 from meshwright.planner.factors import sample_splits
+from meshwright.planner.folding import RESULTS, STORED, End, Wire
 from meshwright.planner.parts import respects
-from meshwright.planner.solver import Problem, solve
+from meshwright.planner.solver import Line, Problem, Walk, solve
+from meshwright.planner.solver.problem import Picks, Table
 from meshwright.planner.workload import Workload
 from meshwright.rules.choice import Cut, Option, Sharded, carries
-from meshwright.rules.mutation import is_view
 from meshwright.rules.rule import Rule
 
 _FRUGAL_PASSES = 30  # to hold a byte is then as bad as to copy it this often
 _FORBIDDEN_SECONDS = 1e3
+_TOLERANCE = 1e-5
+
+Layouts = tuple[Layout, ...]  # of one tensor, under each option of a variable
 
 
-class _End(NamedTuple):
-    """A variable, and the layout of one tensor under each of its options."""
+@dataclass(eq=False)
+class Solved:
+    """An option for each group. By the additive costs, none are better by more than `gap`."""
 
-    variable: int
-    layouts: tuple[Layout, ...]
-    fused: bool = False
+    space: Space
+    picks: Picks
+    gap: float | None = None
+    boundaries: list[int] | None = None  # of the stages, where the search has chosen them too
+
+    def layout(self, end: End) -> Layout:
+        layouts = self.space.layouts(end)
+        return layouts[0 if end.group == RESULTS else self.picks[end.group]]
+
+    @functools.cached_property
+    def inputs(self) -> list[Residence]:
+        return [options[self.picks[at]] for at, options in enumerate(self.space.residences)]
+
+    @functools.cached_property
+    def nodes(self) -> list[Sharded]:
+        first = len(self.inputs)
+        return [options[self.picks[at]] for at, options in enumerate(self.space.choices, first)]
+
+    @functools.cached_property
+    def assignment(self) -> Assignment:
+        folded, first = self.space.folded, len(self.inputs)
+        graph, group = folded.chain.graph, folded.group
+        return Assignment(
+            graph,
+            self.space.mesh,
+            [self.nodes[group[node] - first].choice for node in graph.nodes],
+            [self.inputs[group[value]] for value in graph.inputs],
+        )
 
 
 class Space:
-    """In micro-batches, the samples may be split along `sample_axis` alone.
-
-    With `frugal`, the bytes that stay until backward or longer have a price.
+    """Each group is the variable of its number. In micro-batches, the samples may be split along
+    one axis alone.
     """
 
-    def __init__(
-        self,
-        workload: Workload,
-        candidate: Candidate,
-        division: Division,
-        sample_axis: int | None,
-        frugal: bool,
-    ) -> None:
-        graph, repeats = workload.graph, workload.repeats
-        self._graph, self._factors, self._costs = graph, workload.factors, workload.costs
-        self._mesh, self._roles, self._sharding, _ = candidate
-        self._fixed = {value: _on(self._mesh, at) for value, at in workload.fixed.items()}
-        self._division, self._sample_axis = division, sample_axis
-        self._state_copies = workload.state_copies
-        self._price = _FRUGAL_PASSES * (self._costs.copy(1 << 30) / (1 << 30)) * frugal
-        self._saved = _saved_for_backward(graph) if frugal else set()
-        self._problem = Problem()
-        self._variables: dict[Hashable, int] = {}
-        self._choices = functools.cache(self._price_choices)
-        self._nodes: dict[Node, tuple[int, Sequence[Sharded]]] = {}
-        self._inputs: dict[Value, tuple[int, Sequence[Residence]]] = {}
-        self._sources: dict[Value, _End] = {}
-        self._uses: dict[Value, list[_End]] = collections.defaultdict(list)
-        for value in graph.inputs:
-            self._add_input(value, repeats.of_input(value))
-        for node in graph.nodes:
-            self._add_node(node, repeats.of_node(node))
-        self._add_outputs()
-        # Repeated blocks give the same edges again and again; they are priced once and counted.
-        narrow = {
-            v for v, of in graph.gradient_values().items() if v.dtype.itemsize < of.dtype.itemsize
-        }
-        links = collections.Counter(
-            (
-                self._sources[value],
-                tuple(dict.fromkeys(uses)),
-                value.dtype.itemsize,
-                value in narrow,
-            )
-            for value, uses in self._uses.items()
-        )
-        for link, count in links.items():
-            self._connect(*link, count)
+    def __init__(self, workload: Workload, candidate: Candidate, divides: bool) -> None:
+        self._workload, self._graph = workload, workload.graph
+        self._factors, self._costs = workload.factors, workload.costs
+        self.folded = folded = workload.folded(divides)
+        self.mesh, self._roles, self._sharding, _ = candidate
+        self._sample_axis = sample_axis(candidate)
+        self.problem = Problem()
+        self._slots: list[list[Layouts]] = []
+        self._priced = functools.cache(self._price_choices)
+        self.residences = [self._add_input(values) for values in folded.inputs]
+        self.choices = [self._add_node(nodes) for nodes in folded.nodes]
+        self._hubs: dict[int, list[Value]] = {}
+        for wire, values in folded.wires.items():
+            self._connect(wire, values)
 
-    def solve(self) -> Assignment:
-        picks = solve(self._problem).picks
-        return Assignment(
-            self._graph,
-            self._mesh,
-            [options[picks[variable]].choice for variable, options in self._nodes.values()],
-            [options[picks[variable]] for variable, options in self._inputs.values()],
-        )
+    def layouts(self, end: End) -> Layouts:
+        return self._slots[end.group][end.slot] if end.group != RESULTS else ()
 
-    def _variable(self, key: Hashable, costs: Sequence[float]) -> int:
-        if key not in self._variables:
-            self._variables[key] = self._problem.add_variable(len(costs))
-        self._problem.add_cost(self._variables[key], np.asarray(costs))
-        return self._variables[key]
+    def solve(self, frugal: bool = False, line: Line | None = None) -> Solved:
+        """With `frugal`, the bytes that stay until backward or longer have a price."""
+        problem = self.problem.copy()
+        price = _FRUGAL_PASSES * self._costs.copy(1 << 30) / (1 << 30)
+        for variable, sizes in self.held().items() if frugal else ():
+            problem.add_cost(variable, price * sizes)
+        search = self._workload.strategy.searching
+        if search.name == "mcmc":
+            picks, boundaries = Walk(problem, search.seed, line).run(search.max_search_times)
+            return Solved(self, picks, boundaries=boundaries if line else None)
+        picks, cost, bound, _ = solve(problem, tolerance=_TOLERANCE)
+        return Solved(self, picks, max(1 - bound / cost, 0) if cost else 0)
 
-    def _add_node(self, node: Node, part: Hashable) -> None:
-        options = tuple(self._options(node, axis) for axis in range(self._mesh.ndim))
-        choices, seconds, layouts = self._choices(node.rule, options)
-        variable = self._variable((part, options), seconds)
-        self._nodes[node] = variable, choices
-        for value, taken in zip(node.inputs, layouts, strict=False):
-            self._uses[value].append(_End(variable, taken))
-        for output, given in zip(node.outputs, layouts[len(node.inputs) :], strict=True):
-            if output is not None:
-                self._sources[output] = _End(variable, given)
-                if output in self._saved:
-                    sizes = np.array([layout.largest * output.dtype.itemsize for layout in given])
-                    self._problem.add_cost(variable, self._price * sizes)
+    def spend(self, solved: Solved, spare_bytes: float, kept: float) -> Solved:
+        """The fastest options that hold at most `spare_bytes` more than `solved` does."""
+        problem = self.problem.copy()
+        for variable, sizes in self.held(kept).items():
+            problem.add_usage(variable, 0, 1, sizes)
+        problem.limit = problem.peak(solved.picks) + spare_bytes
+        picks, cost, bound, fits = solve(problem, tolerance=1e-3)
+        return Solved(self, picks, max(1 - bound / cost, 0)) if fits and cost else solved
+
+    def held(self, kept: float = 1) -> dict[int, Table]:
+        """The bytes of state under each option, with the share `kept` of what backward reads."""
+        folded, sizes = self.folded, collections.defaultdict[int, Table](lambda: np.zeros(1))
+
+        def add(end: End, value: Value, copies: float) -> None:
+            elements = np.array([layout.largest for layout in self.layouts(end)], float)
+            sizes[end.group] = sizes[end.group] + copies * elements * value.dtype.itemsize
+
+        for group, values in enumerate(folded.inputs):
+            copies = 1 + (1 + self._workload.state_copies) * (values[0] in self._graph.gradients)
+            add(End(group, STORED), values[0], copies * len(values))
+        saved = {folded.bases.get(value, value) for value in folded.read_back}
+        for wire, values in folded.wires.items():
+            if values[0].producer and (count := len(saved.intersection(values))):
+                add(wire.source, values[0], kept * count)
+        return dict(sizes)
+
+    def shares(self) -> Table:
+        """For each segment, the share of each variable's members that lie in it."""
+        folded = self.folded
+        members: list[Sequence[Node | Value]] = [
+            *folded.inputs,
+            *folded.nodes,
+            *self._hubs.values(),
+        ]
+        segments = len(folded.edges) - 1
+        counts = [np.bincount([*map(folded.segment, own)], minlength=segments) for own in members]
+        return np.stack([count / count.sum() for count in counts], 1)
+
+    def _add(self, seconds: Sequence[float], count: int, slots: list[Layouts]) -> None:
+        self.problem.add_cost(self.problem.add_variable(len(seconds)), count * np.array(seconds))
+        self._slots.append(slots)
+
+    def _add_node(self, nodes: list[Node]) -> list[Sharded]:
+        options = tuple(self._options(nodes[0], axis) for axis in range(self.mesh.ndim))
+        choices, seconds, slots = self._priced(nodes[0].rule, options)
+        self._add(seconds, len(nodes), slots)
+        return choices
 
     def _options(self, node: Node, axis: int) -> tuple[Option, ...]:
-        factors, role, part = self._factors, self._roles[axis], self._division.cuts.get(node)
+        factors, role = self._factors, self._roles[axis]
+        part = self.folded.chain.division.cuts.get(node)
         if node.rule.pin is not None:
             return (None,)
 
@@ -126,7 +161,7 @@ class Space:
 
         samples = sorted(filter(allows, factors.samples.cuts[node]))
         others: tuple[Option, ...] = (None, *carries(node.rule))
-        if role == "dp":
+        if role in BATCH_ROLES:
             return tuple(samples) or others
         of_weight = factors.weight_cuts(node)
         if role == "tp" and of_weight:
@@ -134,46 +169,49 @@ class Space:
         cuts = sorted(
             filter(allows, factors.all.cuts[node]), key=lambda cut: (cut not in samples, cut[:3])
         )
+        if role == "cp":
+            whole = factors.samples.cuts[node]
+            cuts = [c for c in cuts if all(respects(c, w) and c != w for w in whole)]
+            cuts = [cut for cut in cuts if cut not in of_weight]
+            return tuple(cuts) if of_weight and cuts else (*others, *cuts)
         return tuple(cuts) if of_weight else (*others, *cuts)
 
     def _price_choices(
         self, rule: Rule, options: tuple[tuple[Option, ...], ...]
-    ) -> tuple[list[Sharded], list[float], list[tuple[Layout, ...]]]:
+    ) -> tuple[list[Sharded], list[float], list[Layouts]]:
         distinct: dict[Hashable, Sharded] = {}
         for choice in itertools.product(*options):
-            sharded = Sharded(rule, self._mesh, choice)
+            sharded = Sharded(rule, self.mesh, choice)
             if sharded.is_valid:
                 distinct.setdefault((*sharded.inputs, *sharded.outputs), sharded)
-        choices = list(distinct.values()) or [Sharded(rule, self._mesh, (None,) * self._mesh.ndim)]
+        choices = list(distinct.values()) or [Sharded(rule, self.mesh, (None,) * self.mesh.ndim)]
         layouts = list(
             zip(*((*sharded.inputs, *sharded.outputs) for sharded in choices), strict=True)
         )
         return choices, [self._costs.operator(sharded) for sharded in choices], layouts
 
-    def _add_input(self, value: Value, part: Hashable) -> None:
-        if value in self._fixed:
-            options: Sequence[Residence] = [self._fixed[value]]
+    def _add_input(self, values: list[Value]) -> Sequence[Residence]:
+        value, fixed = values[0], self._workload.fixed
+        if value in fixed:
+            options = [on_mesh(self.mesh, fixed[value])]
         elif value in self._graph.state:
             options = self._parameter_options(value, value in self._graph.gradients)
         else:
             split = sample_splits(self._graph).get(value)
-            layouts = self._layouts(value, lambda role: [split] if role == "dp" else [split, None])
+            states: dict[Role, list[AxisState]] = {"dp": [split], "replicas": [split], "cp": [None]}
+            layouts = self._layouts(value, lambda role: states.get(role, [split, None]))
             # The loader deals out the samples over all ranks.
-            dealt = Layout(self._mesh, value.shape, [split] * self._mesh.ndim)
+            dealt = Layout(self.mesh, value.shape, [split] * self.mesh.ndim)
             options = [Residence(dealt, layout) for layout in layouts]
         seconds = [self._costs.residence(option, value, self._graph) for option in options]
-        if self._price:
-            copies = 1 + (1 + self._state_copies) * (value in self._graph.gradients)
-            sizes = [copies * at.stored.largest * value.dtype.itemsize for at in options]
-            seconds = [each + self._price * size for each, size in zip(seconds, sizes, strict=True)]
-        variable = self._variable((part, tuple(options)), seconds)
-        self._inputs[value] = variable, options
-        self._sources[value] = _End(variable, tuple(option.read for option in options))
+        stored, read = zip(*options, strict=True)
+        self._add(seconds, len(values), [read, stored])
+        return options
 
     def _layouts(self, value: Value, states: Callable[[Role], Sequence[AxisState]]) -> list[Layout]:
         combinations = itertools.product(*map(states, self._roles))
-        layouts = dict.fromkeys(Layout(self._mesh, value.shape, each) for each in combinations)
-        return [layout for layout in layouts if layout.is_valid]
+        layouts = dict.fromkeys(Layout(self.mesh, value.shape, each) for each in combinations)
+        return [layout for layout in layouts if layout.is_valid] or [Layout(self.mesh, value.shape)]
 
     def _parameter_options(self, value: Value, trained: bool) -> list[Residence]:
         """Sharding is no mechanism of its own: it is a stored layout that differs from the read."""
@@ -183,14 +221,12 @@ class Space:
         ]
         in_product = value in self._factors.multiplied and len(splits) > 1
         states: dict[Role, Sequence[AxisState]] = {
-            "dp": [None],
             "tp": splits[1:] if in_product else splits,
             None: splits,
         }
         options = []
-        for read in self._layouts(value, states.__getitem__):
-            axes = [a for a, role in enumerate(self._roles) if role != "tp" and not read.states[a]]
-            stored = shard_further(read, axes)
+        for read in self._layouts(value, lambda role: states.get(role, [None])):
+            stored = shard_further(read, sharding_axes(self._roles, read))
             wanted = trained or self._sharding == 3
             if self._sharding != 0 and wanted:
                 options.append(Residence(stored, read))
@@ -198,33 +234,36 @@ class Space:
                 options.append(Residence(read, read))
         return list(dict.fromkeys(options))
 
-    def _add_outputs(self) -> None:
-        graph = self._graph
-        constant = self._variable("results", [0])
-        for value in graph.results:
-            self._uses[value].append(_End(constant, (Layout(self._mesh, value.shape),)))
-        for target, value in (*graph.gradients.items(), *graph.updates.items()):
-            variable, options = self._inputs[target]
-            self._uses[value].append(_End(variable, tuple(o.stored for o in options), fused=True))
+    def _connect(self, wire: Wire, values: list[Value]) -> None:
+        """Repeated blocks give the same wires again and again; they are priced once and counted."""
+        source, given = wire.source.group, self.layouts(wire.source)
+        whole = (Layout(self.mesh, values[0].shape),)
+        uses = [(end, self.layouts(end) or whole) for end in wire.uses]
 
-    def _connect(
-        self, source: _End, uses: Sequence[_End], itemsize: int, is_narrow: bool, count: int
-    ) -> None:
-        """A gradient that `is_narrow` is reduced only after its cast to the parameter's dtype."""
-        if len(uses) > 1:
+        def table(targets: Layouts, fused: bool) -> Table:
+            seconds = self._costs.table(given, targets, wire.itemsize, fused)
+            # A narrow gradient is reduced only after its cast to the parameter's dtype.
+            penalty = _FORBIDDEN_SECONDS * _reductions(given, targets) if wire.is_narrow else 0
+            return len(values) * (seconds + penalty)
+
+        offered = tuple(dict.fromkeys(itertools.chain(given, *(wanted for _, wanted in uses))))
+        if len(uses) > 1 and len(offered) > 1:
             # A reshard that several uses share is paid once: they all draw on one offered layout.
-            offered = tuple(
-                dict.fromkeys(itertools.chain(source.layouts, *(u.layouts for u in uses)))
-            )
-            hub = _End(self._problem.add_variable(len(offered)), offered)
-            self._connect(source, [hub], itemsize, is_narrow, count)
-            source = hub
-        for use in uses:
-            table = self._costs.table(source.layouts, use.layouts, itemsize, use.fused)
-            if is_narrow:
-                reduces = [[_reduces(s, t) for t in use.layouts] for s in source.layouts]
-                table = table + _FORBIDDEN_SECONDS * np.array(reduces)
-            self._problem.add_edge(source.variable, use.variable, count * table)
+            hub = self.problem.add_variable(len(offered))
+            self._hubs[hub] = values
+            self.problem.add_edge(source, hub, table(offered, False))
+            source, given = hub, offered
+        for end, wanted in uses:
+            if end.group == RESULTS:
+                self.problem.add_cost(source, table(wanted, False)[:, 0])
+            else:
+                is_stored = end.group < len(self.residences)
+                self.problem.add_edge(source, end.group, table(wanted, is_stored))
+
+
+def sharding_axes(roles: Sequence[Role], read: Layout) -> list[int]:
+    """Those along which a parameter that is read so may be stored in shards."""
+    return [a for a, role in enumerate(roles) if role in ("dp", "cp", None) and not read.states[a]]
 
 
 def shard_further(layout: Layout, axes: Sequence[int]) -> Layout:
@@ -241,7 +280,7 @@ def shard_further(layout: Layout, axes: Sequence[int]) -> Layout:
     return further if rest[dim] > 1 and further.is_valid else layout
 
 
-def _on(mesh: ProcessMesh, residence: Residence) -> Residence:
+def on_mesh(mesh: ProcessMesh, residence: Residence) -> Residence:
     """A replicated input suits every mesh."""
     if residence.stored.mesh == mesh:
         return residence
@@ -249,14 +288,9 @@ def _on(mesh: ProcessMesh, residence: Residence) -> Residence:
     return Residence(whole, whole)
 
 
-def _saved_for_backward(graph: Graph) -> set[Value]:
-    saved = {value for node in graph.nodes if node.backward for value in node.inputs}
-    for node in reversed(graph.nodes):
-        if is_view(node.call.operator) and not saved.isdisjoint(node.outputs):
-            saved.difference_update(node.outputs)
-            saved.add(node.inputs[0])
-    return {value for value in saved if value.producer and not value.producer.backward}
+@functools.lru_cache(maxsize=1024)
+def _reductions(sources: Layouts, targets: Layouts) -> Table:
+    def reduces(source: Layout, target: Layout) -> bool:
+        return any(target.states[axis] != owed for axis, owed in source.partial.items())
 
-
-def _reduces(source: Layout, target: Layout) -> bool:
-    return any(target.states[axis] != owed for axis, owed in source.partial.items())
+    return np.array([[reduces(source, target) for target in targets] for source in sources], float)

@@ -6,15 +6,26 @@ import dataclasses
 import difflib
 import math
 import numbers
-from collections.abc import Collection
+import os
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from meshwright.errors import StrategyError, UnknownOptionError
+from meshwright.errors import PlanError, StrategyError, UnknownOptionError
+from meshwright.planner.plan import Plan
 from meshwright.planner.units import parse_bytes
 from meshwright.schedule.actions import SCHEDULES
 
 _DEGREES = ("dp", "tp", "pp")
+
+
+class Searching(NamedTuple):
+    name: str = "auto"
+    max_search_times: int = 20_000
+    seed: int = 0
+
+
+_SEARCHES = {"auto": ("name",), "mcmc": Searching._fields}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +45,9 @@ class Strategy:
     memory_limit: on the tensors of one device, in bytes or as "70GiB".
     capture: "auto" runs a model that cannot be captured eagerly; "required" makes that an error;
         "off" always runs eagerly.
+    search: `{"name": "auto"}`, or `{"name": "mcmc", "max_search_times": N, "seed": S}`, which
+        stops after N moves in a row without a new best.
+    plan: a `Plan`, or the path of a saved one, to follow in place of a search.
 
     >>> Strategy(dp=2, tp=2).degrees(8)
     [(2, 2, 2)]
@@ -52,6 +66,10 @@ class Strategy:
     clip_grad_norm: float | None = None
     memory_limit: int | float | str | None = None
     capture: Literal["auto", "required", "off"] = "auto"
+    search: Mapping[str, Any] | str | None = dataclasses.field(default=None, hash=False)
+    plan: Plan | str | os.PathLike[str] | None = dataclasses.field(
+        default=None, hash=False, repr=False
+    )
 
     def __new__(cls, *_: Any, **options: Any) -> Strategy:
         known = [field.name for field in dataclasses.fields(cls)]
@@ -82,6 +100,66 @@ class Strategy:
         self._require_among("capture", ("auto", "required", "off"))
         self._require("memory_limit", bool(self.limit_bytes), "a number of bytes, such as '70GiB',")
 
+        self._require("plan", isinstance(self.plan, Plan | str | os.PathLike), "a Plan, a path")
+        self._require(
+            "search", isinstance(self.search, Mapping | str), "{'name': 'mcmc'}, {'name': 'auto'}"
+        )
+        if isinstance(self.search, Mapping):
+            object.__setattr__(self, "search", dict(self.search))
+        _ = self.searching
+
+    @property
+    def searching(self) -> Searching:
+        """`search` with its defaults."""
+        given: Mapping[str, Any] = (
+            {"name": self.search}
+            if isinstance(self.search, str)
+            else self.search or {"name": "auto"}
+        )
+        name = given.get("name")
+        if not isinstance(name, str) or name not in _SEARCHES:
+            raise StrategyError(
+                f"There is no search {name!r}.\nThe searches are {', '.join(_SEARCHES)}."
+            )
+        for key, value in given.items():
+            least = int(key == "max_search_times")
+            if key not in _SEARCHES[name]:
+                raise StrategyError(
+                    f"The search {name!r} has no option {key!r}.\n"
+                    f"Its options are {', '.join(_SEARCHES[name])}."
+                )
+            if key != "name" and not (_is(value, numbers.Integral) and value >= least):
+                raise StrategyError(f"{key} is {value!r}.\nUse a whole number from {least}.")
+        return Searching(name, **{key: int(value) for key, value in given.items() if key != "name"})
+
+    def settled(self, ranks: int) -> Strategy:
+        """With `plan` loaded, and with what that plan has decided as pins."""
+        if self.plan is None:
+            return self
+        plan = self.plan if isinstance(self.plan, Plan) else Plan.load(self.plan)
+        if plan.decisions is None:
+            raise PlanError(
+                "The plan is that of a model that runs eagerly, so it decides nothing.\n"
+                "Leave it out."
+            )
+        if (planned := plan.dp * plan.tp * plan.pp) != ranks:
+            raise PlanError(
+                f"The plan was made for {planned} ranks (dp={plan.dp}, tp={plan.tp}, "
+                f"pp={plan.pp}), but there {'is' if ranks == 1 else 'are'} {ranks}.\n"
+                f"Run it on {planned}, or plan again for {ranks}."
+            )
+        pins: dict[str, Any] = plan.decisions.settings | {"precision": plan.precision}
+        for name, value in pins.items():
+            is_moot = name in ("schedule", "interleave") and plan.pp == 1
+            if getattr(self, name) not in (None, value) and not is_moot:
+                raise PlanError(
+                    f"{name} is {getattr(self, name)!r}, but the plan was made for {value!r}.\n"
+                    "Leave the pin out, or plan again with it."
+                )
+        if self.capture == "off":
+            raise PlanError("A plan is for a captured model, but capture is 'off'.\nLeave one out.")
+        return dataclasses.replace(self, **pins, plan=plan)
+
     def _require(self, name: str, valid: bool, expected: str) -> None:
         value = getattr(self, name)
         may_be_none = getattr(Strategy, name) is None
@@ -102,12 +180,8 @@ class Strategy:
 
     def degrees(self, ranks: int) -> list[tuple[int, int, int]]:
         """The triples (dp, tp, pp) that use all the ranks and agree with the pins."""
-        divisors = [number for number in range(1, ranks + 1) if ranks % number == 0]
         triples = [
-            (ranks // (tp * pp), tp, pp)
-            for pp in divisors
-            for tp in divisors
-            if ranks % (tp * pp) == 0
+            (ranks // (tp * pp), tp, pp) for pp in divisors(ranks) for tp in divisors(ranks // pp)
         ]
         pins = {name: pin for name in _DEGREES if (pin := getattr(self, name))}
         fitting = [
@@ -135,8 +209,14 @@ class Strategy:
             f"micro_batches={self.micro_batches}": (self.micro_batches or 1) > 1,
             f"recompute={self.recompute!r}": self.recompute not in (None, "none"),
             f"memory_limit={self.memory_limit!r}": self.memory_limit is not None,
+            "the plan": self.plan is not None,
         }
         return next((text for text, holds in pins.items() if holds), None)
+
+
+def divisors(number: int) -> list[int]:
+    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})
 
 
 def _is(value: object, kind: type) -> bool:

@@ -7,10 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from meshwright.graph.graph import Graph, Value
+from meshwright.planner.census import Census
 from meshwright.planner.chain import Chain
 from meshwright.planner.costs import Costs, Residence
 from meshwright.planner.division import Division
-from meshwright.planner.factors import Factors
+from meshwright.planner.factors import Factors, sample_splits
+from meshwright.planner.folding import Folded
+from meshwright.planner.outline import Outline
 from meshwright.planner.parts import Part
 from meshwright.planner.repeats import Repeats
 from meshwright.planner.stages import Homes
@@ -39,9 +42,23 @@ class Workload:
     def __post_init__(self) -> None:
         self.part = functools.cache(Part)
         self.chain = functools.cache(self._chain)
+        self.folded = functools.cache(self._folded)
+        self.census = functools.cache(Census)
 
     def _chain(self, divides: bool) -> Chain:
         return Chain(self.graph, Division(self.graph, divides), self.repeats)
+
+    def _folded(self, divides: bool) -> Folded:
+        return Folded(self.chain(divides), self.factors, self.repeats, self.fixed)
+
+    @functools.cached_property
+    def samples(self) -> int:
+        return max((split.size for split in sample_splits(self.graph).values()), default=1)
+
+    @functools.cached_property
+    def has_frozen(self) -> bool:
+        """Whether a parameter that the planner places gets no gradient."""
+        return bool(self.graph.state.keys() - self.graph.gradients.keys() - self.fixed.keys())
 
     @functools.cached_property
     def repeats(self) -> Repeats:
@@ -52,6 +69,10 @@ class Workload:
         layouts = [(value, at.read) for value, at in self.fixed.items()]
         layouts += [(node.inputs[0], node.rule.pin) for node in self.graph.nodes if node.rule.pin]
         return Factors(self.graph, [(v, s) for v, at in layouts for s in at.splits.values()])
+
+    @functools.cached_property
+    def outline(self) -> Outline:
+        return Outline.of(self.graph, self.repeats)
 
     @functools.cached_property
     def digest(self) -> int:

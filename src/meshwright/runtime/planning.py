@@ -17,12 +17,13 @@ from meshwright.kernels import products
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import ProcessMesh
 from meshwright.parallel.state import Residences
-from meshwright.planner.candidates import annotated, candidates, mesh_for
+from meshwright.planner.candidates import Grid, annotated, candidates, mesh_for
 from meshwright.planner.cluster import Cluster
 from meshwright.planner.costs import Costs, Residence
 from meshwright.planner.decisions import Candidate, Decisions
 from meshwright.planner.describing import decisions_of, describe
 from meshwright.planner.estimate import Estimate
+from meshwright.planner.following import follow
 from meshwright.planner.plan import Plan
 from meshwright.planner.search import search
 from meshwright.planner.space import shard_further
@@ -49,7 +50,6 @@ class Planning:
     ) -> None:
         self._names = names
         self.strategy, self._parameters, self._state_copies = strategy, parameters, state_copies
-        self._candidates = candidates(strategy, job.world_size())
         self.plan: Plan | None = None
         self.placement = Residences([], use_windows=False)
         self.candidate = Candidate(mesh_for(job.world_size(), 1), ("dp",), 0)
@@ -102,8 +102,12 @@ class Planning:
         """With `accumulates`, gradients of an earlier step are held meanwhile."""
         graph = captured.graph
         moves, layouts = self._would_move(mode, graph), graph.annotations
-        options = [annotated(self.strategy, layouts)] if layouts else self._candidates
-        options = options if moves else [self.candidate]
+        cluster = self._costs.cluster
+        options: Sequence[Grid | Candidate] = [self.candidate]
+        if moves and layouts:
+            options = [annotated(self.strategy, layouts)]
+        elif moves:
+            options = candidates(self.strategy, cluster.ranks, cluster.per_node)
         workload = self._workload(graph, options[0].mesh, moves, accumulates)
         estimate, decisions, plan = self._decide(workload, options, moves)
         if moves:
@@ -148,7 +152,7 @@ class Planning:
         return workload
 
     def _decide(
-        self, workload: Workload, options: Sequence[Candidate], moves: bool
+        self, workload: Workload, options: Sequence[Grid | Candidate], moves: bool
     ) -> tuple[Estimate, Decisions, Plan]:
         own, resumed = job.current(), self._resumed
         if moves and resumed is not None and resumed.graph == workload.digest:
@@ -158,7 +162,12 @@ class Planning:
         verdict: tuple[Decisions, Plan] | StrategyError | None = None
         if own.rank == 0:
             try:
-                found = search(workload, options)
+                given = self.strategy.plan if moves else None
+                found = (
+                    follow(workload, given)
+                    if isinstance(given, Plan)
+                    else search(workload, options)
+                )
                 verdict = decisions_of(found.estimate), found.plan
             except StrategyError as error:
                 verdict = error

@@ -49,7 +49,9 @@ def to_static(
     own, replicas = job.current(), Replicas()
     with own.transport.together():
         strategy = Strategy() if strategy is None else strategy
-        _check_arguments(module, loss, optimizer, strategy)
+        call = "to_static(module, loader, loss, optimizer, strategy)"
+        check_arguments(module, loss, optimizer, strategy, call)
+        strategy = strategy.settled(own.size)
         strategy.degrees(own.size)
         strategies = own.transport.gather_objects(strategy, "to_static")
         if len(set(strategies)) > 1:
@@ -70,7 +72,9 @@ def to_static(
     return DistModel(module, loss, optimizer, strategy, batch_dims, batches, replicas), batches
 
 
-def _check_arguments(module: object, loss: object, optimizer: object, strategy: object) -> None:
+def check_arguments(
+    module: object, loss: object, optimizer: object, strategy: object, call: str
+) -> None:
     expectations = [
         ("module", module, isinstance(module, torch.nn.Module), "a torch.nn.Module"),
         ("loss", loss, loss is None or callable(loss), "a function of (outputs, label)"),
@@ -86,8 +90,7 @@ def _check_arguments(module: object, loss: object, optimizer: object, strategy: 
         if not fits or (name == "loss" and isinstance(value, type)):
             raise ArgumentError(
                 f"{name} must be {expected}, but is of type {type(value).__name__}.\n"
-                "The call is to_static(module, loader, loss, optimizer, strategy); "
-                "pass by name what follows a gap."
+                f"The call is {call}; pass by name what follows a gap."
             )
     if isinstance(module, torch.nn.parallel.DistributedDataParallel | EagerModel):
         raise ModelError(f"The module is a {type(module).__name__}.\nPass one that is not wrapped.")

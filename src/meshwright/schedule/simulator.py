@@ -30,7 +30,9 @@ class Span(NamedTuple):
     end: float
 
 
-def simulate(lists: Lists, seconds: Callable[[Action], float]) -> list[list[Span]]:
+def simulate(
+    lists: Lists, seconds: Callable[[Action], float], first: float = 0
+) -> list[list[Span]]:
     """When each action runs. A send and its receive block until both ranks have come to them."""
     places = len(lists)
     last = max(action.stage for actions in lists for action in actions)
@@ -41,7 +43,7 @@ def simulate(lists: Lists, seconds: Callable[[Action], float]) -> list[list[Span
         return lists[place][len(spans[place])] if len(spans[place]) < len(lists[place]) else None
 
     def clock(place: int) -> float:
-        return spans[place][-1].end if spans[place] else 0.0
+        return spans[place][-1].end if spans[place] else first
 
     awake = list(range(places))
     while awake:
