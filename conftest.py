@@ -9,6 +9,7 @@ import torch
 
 from meshwright.comm.pool import RankPool
 from tests.support.jobs import Forker
+from tests.support.launchers import Launched
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -52,6 +53,20 @@ def start_job(forker, tmp_path):
 
     yield start
     forker.kill_ranks()
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """`launch(command)` starts it in the test's folder. It is killed if the test fails."""
+    started = []
+
+    def start(command, **variables):
+        started.append(Launched(command, tmp_path, f"job{len(started)}", **variables))
+        return started[-1]
+
+    yield start
+    for job in started:
+        job.kill()
 
 
 def pytest_runtest_setup(item):
