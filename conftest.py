@@ -3,11 +3,13 @@
 import contextlib
 import itertools
 import os
+import subprocess
 
 import pytest
 import torch
 
 from meshwright.comm.pool import RankPool
+from tests.support.hosts import Hosts
 from tests.support.jobs import Forker
 from tests.support.launchers import Launched
 
@@ -69,9 +71,29 @@ def launch(tmp_path):
         job.kill()
 
 
+@pytest.fixture
+def hosts(launch, tmp_path):
+    made = Hosts(launch, tmp_path)
+    try:
+        made.make()
+    except FileNotFoundError:
+        pytest.skip("network namespaces cannot be made: there is no ip command")
+    except subprocess.CalledProcessError as error:
+        made.remove()
+        pytest.skip(f"network namespaces cannot be made: {error.stderr.strip()}")
+    yield made
+    made.remove()
+
+
+def pytest_configure(config):
+    """All tests but those of `make test-gpu` are written for CPU ranks."""
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("there is no GPU")
+        pytest.skip("it needs a GPU, and `make test-gpu`")
 
 
 @pytest.fixture(params=["auto", "gloo"], ids=["shared-memory", "gloo"])

@@ -1,64 +1,20 @@
 """Two hosts, as network namespaces joined by one link, with two ranks each."""
 
-import os
 import re
-import subprocess
+import sys
 import time
 
 import pytest
 
 from tests.support import resuming
+from tests.support.hosts import ADDRESSES
 from tests.support.jobs import write_script
 from tests.support.launchers import MESHWRIGHT, TORCHRUN
 
-ADDRESSES = "10.0.0.1", "10.0.0.2"
 STATIC = f"--master-addr={ADDRESSES[0]}", "--nnodes=2"
 
 
-class Hosts:
-    def __init__(self, launch, folder):
-        self._launch, self._folder = launch, folder
-        self.names = [f"meshwright-{os.getpid()}-{number}" for number in range(2)]
-
-    def ip(self, host, words):
-        command = ["ip", "-n", self.names[host], *words.split()]
-        subprocess.run(command, check=True, capture_output=True, text=True)
-
-    def make(self):
-        for name in self.names:
-            subprocess.run(["ip", "netns", "add", name], check=True, capture_output=True, text=True)
-        self.ip(0, f"link add wire type veth peer name wire netns {self.names[1]}")
-        for host, address in enumerate(ADDRESSES):
-            for words in f"address add {address}/24 dev wire", "link set lo up", "link set wire up":
-                self.ip(host, words)
-
-    def remove(self):
-        for name in self.names:
-            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
-
-    def run(self, source, command_of, **variables):
-        script = write_script(self._folder, source)
-        return [
-            self._launch(
-                ["ip", "netns", "exec", name, *command_of(host), "--nproc-per-node=2", script],
-                **{"OMP_NUM_THREADS": "1", **variables},
-            )
-            for host, name in enumerate(self.names)
-        ]
-
-
-@pytest.fixture
-def hosts(launch, tmp_path):
-    made = Hosts(launch, tmp_path)
-    try:
-        made.make()
-    except FileNotFoundError:
-        pytest.skip("network namespaces cannot be made: there is no ip command")
-    except subprocess.CalledProcessError as error:
-        made.remove()
-        pytest.skip(f"network namespaces cannot be made: {error.stderr.strip()}")
-    yield made
-    made.remove()
+pytestmark = pytest.mark.long
 
 
 def by_torchrun(host):
@@ -89,7 +45,6 @@ resuming.train("saved", before_step, **PINS)
 """
 
 
-@pytest.mark.long
 def test_both_kinds_of_link_pass_the_conformance_suite(hosts):
     source = f"""{resuming.IMPORT}
 from meshwright.comm import job
@@ -106,7 +61,6 @@ assert cluster.per_node == 2 and cluster.within != cluster.between
     assert_good(hosts.run(source, by_torchrun))
 
 
-@pytest.mark.long
 def test_a_cut_link_is_named_and_a_restart_ends_with_the_one_process_weights(hosts, tmp_path):
     source = "PINS = dict(dp=2, tp=2)\n" + STOPS_ONCE
     jobs = hosts.run(source, by_torchrun)
@@ -126,7 +80,6 @@ def test_a_cut_link_is_named_and_a_restart_ends_with_the_one_process_weights(hos
     resuming.assert_trained(tmp_path / "saved")
 
 
-@pytest.mark.long
 def test_a_job_restarts_by_itself_when_the_link_is_back(hosts, tmp_path):
     command = by_meshwright("--nnodes=2", "--max-restarts=2")
     jobs = hosts.run("PINS = {}\n" + STOPS_ONCE, command, MESHWRIGHT_SILENCE="5")
@@ -140,7 +93,6 @@ def test_a_job_restarts_by_itself_when_the_link_is_back(hosts, tmp_path):
     resuming.assert_trained(tmp_path / "saved")
 
 
-@pytest.mark.long
 def test_a_job_goes_on_with_the_hosts_that_are_left(hosts, tmp_path):
     settings = "last_call_timeout=15,keep_alive_interval=2"
     command = by_meshwright("--nnodes=1:2", "--max-restarts=1", settings=settings)
@@ -156,10 +108,22 @@ def test_a_job_goes_on_with_the_hosts_that_are_left(hosts, tmp_path):
     resuming.assert_trained(tmp_path / "saved")
 
 
-@pytest.mark.long
 def test_an_error_is_printed_on_its_own_host_and_the_other_points_there(hosts):
     source = "assert mw.rank() != 3, 'the cause'\nmw.all_reduce(1)"
     jobs = hosts.run(source, lambda host: [*MESHWRIGHT, *STATIC, f"--node-rank={host}"])
     assert [job.finish() for job in jobs] == [1, 1]
     assert [job.errors.count("Traceback") for job in jobs] == [0, 1]
     assert "rank 3 failed; see the output on" in jobs[0].errors
+
+
+def test_slurm_s_variables_for_two_nodes_are_enough(hosts, tmp_path):
+    script = write_script(tmp_path, resuming.IMPORT + "resuming.train('saved')")
+    step = {"JOB_ID": "77", "STEP_ID": "0", "STEP_NUM_TASKS": "3", "STEP_NUM_NODES": "2"}
+    step = {f"SLURM_{k}": v for k, v in (step | {"STEP_NODELIST": "10.0.0.[1-2]"}).items()}
+    tasks = [
+        hosts.launch(rank % 2, [sys.executable, script], SLURM_PROCID=str(rank), **step)
+        for rank in range(3)
+    ]
+    assert_good(tasks)
+    assert "3 ranks start" in tasks[0].output
+    resuming.assert_trained(tmp_path / "saved")
