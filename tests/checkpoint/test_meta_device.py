@@ -186,6 +186,7 @@ def memory_of_a_large_model(path):
         return nn.Sequential(*(nn.Linear(1024, 1024, device="meta") for _ in range(96)))
 
     module, other = build(), build()
+    mw.sharded_data_parallel(small := on_meta(mlp), momentum(small))  # imports take memory too
     return [
         growth_while(lambda: mw.sharded_data_parallel(module, momentum(module), init_fn=draw_all)),
         growth_while(lambda: mw.export(path, module)),

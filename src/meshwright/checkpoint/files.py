@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import json
 import math
-import mmap
 import os
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -17,7 +14,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from meshwright.checkpoint import regions
+from meshwright.checkpoint import pages, regions
 from meshwright.checkpoint.progress import Meter
 from meshwright.checkpoint.regions import Region
 from meshwright.errors import CheckpointError, MissingFileError, StorageError
@@ -25,8 +22,6 @@ from meshwright.layout.layout import Shape
 
 BLOCK_BYTES = 1 << 20  # each block of a piece has a checksum
 DIGITS = 16  # of one checksum
-_STRETCH_BYTES = 16 << 20
-_POPULATE_READ = 22  # an advice of Linux, for which Python has no name
 
 CODES = {
     torch.bool: "BOOL",
@@ -150,16 +145,8 @@ def append(file: BinaryIO, tensor: Tensor, meter: Meter) -> str:
         checksums.append(checksum(block))
         file.write(block)
         meter.advance(len(block))
-        _start_writing_out(file, len(block))
+        pages.start_writing_out(file, len(block))
     return "".join(checksums)
-
-
-def _start_writing_out(file: BinaryIO, added: int) -> None:
-    """Have the disk work while we go on, and not only once we sync. This advice does that."""
-    stretch, passed = divmod(file.tell(), _STRETCH_BYTES)
-    if passed < added and stretch and hasattr(os, "posix_fadvise"):
-        start = (stretch - 1) * _STRETCH_BYTES
-        os.posix_fadvise(file.fileno(), start, _STRETCH_BYTES, os.POSIX_FADV_DONTNEED)
 
 
 def needed_blocks(stored: Stored, wanted: Region) -> Iterator[tuple[Piece, int]]:
@@ -186,10 +173,12 @@ def verify(folder: Path, needs: Iterable[tuple[str, Stored, Region]]) -> None:
     total = sum(size for blocks in by_file.values() for size, _, _ in blocks.values())
     meter = Meter(f"checking {folder}", total)
     for name, blocks in by_file.items():
-        with naming(folder / name, "read"), open(folder / name, "rb") as file:
+        path, needed = folder / name, sum(size for size, _, _ in blocks.values())
+        with naming(path, "read"), open(path, "rb") as file:
+            scan = pages.Scan(file, needed)
             for offset, (size, expected, key) in sorted(blocks.items()):
-                if checksum(_pages(file, offset, size, at_once=True)) != expected:
-                    raise damaged(folder / name, f"the data of {key} does not match its checksum")
+                if checksum(scan.read(offset, size)) != expected:
+                    raise damaged(path, f"the data of {key} does not match its checksum")
                 meter.advance(size)
 
 
@@ -220,23 +209,5 @@ def read_whole(folder: Path, stored: Stored) -> Tensor:
 def _mapped(path: Path, piece: Piece, dtype: torch.dtype) -> Tensor:
     kind = Kind(dtype, regions.shape_of(piece.region))
     with naming(path, "read"), open(path, "rb") as file:
-        pages = _pages(file, piece.offset, kind.nbytes, at_once=False)
-    return torch.frombuffer(pages, dtype=dtype).view(kind.shape)
-
-
-def _pages(file: BinaryIO, offset: int, size: int, at_once: bool) -> memoryview:
-    """Mapped, which saves a copy. Read `at_once`, a bad disk gives an error and no signal."""
-    skipped = offset % mmap.ALLOCATIONGRANULARITY
-    try:
-        pages = mmap.mmap(
-            file.fileno(), skipped + size, access=mmap.ACCESS_COPY, offset=offset - skipped
-        )
-    except ValueError:
-        raise damaged(Path(file.name), f"it has fewer than {offset + size} bytes") from None
-    try:
-        if at_once and sys.platform == "linux":
-            pages.madvise(_POPULATE_READ)
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # Linux before 5.14 lacks it
-            raise damaged(Path(file.name), f"the disk cannot read byte {offset} on") from error
-    return memoryview(pages)[skipped:]
+        data = pages.mapped(file, piece.offset, kind.nbytes)
+    return torch.frombuffer(data, dtype=dtype).view(kind.shape)
