@@ -41,7 +41,11 @@ def replace(item: Any, kind: type | tuple[type, ...], function: Callable[[Any], 
             done[id(item)] = (item, _rebuild(item, visit))
         return done[id(item)][1]
 
-    return visit(item)
+    try:
+        return visit(item)
+    finally:
+        # It refers to itself, and would keep every tensor until the next collection.
+        visit = function
 
 
 def _rebuild(item: Any, visit: Callable[[Any], Any]) -> Any:
