@@ -1,12 +1,14 @@
 """Timing contenders in turns. Each has processes of its own, which sleep while another runs."""
 
 import contextlib
+import gc
 import os
 import resource
 import statistics
 import time
 from dataclasses import dataclass, field
 
+import torch
 import torch.distributed as dist
 from workloads import WORKLOADS
 
@@ -34,13 +36,25 @@ class Result:
         return statistics.median(self.turns)
 
 
-def prepare(workload, contender):
-    step = _steps["current"] = contender(*WORKLOADS[workload].build())
-    losses = [float(step()) for _ in range(5)]
+def prepare(name, contender):
+    """None if the contender does not apply. Two rounds of the batches compile and warm up."""
+    workload = WORKLOADS[name]
+    model, batches = workload.build()
+    step = contender(model, batches, workload.precision)
+    if step is None:
+        return None
+    _steps.update(current=step, round=len(batches))
+    losses = [float(step()) for _ in range(2 * len(batches))]
     return losses[0], getattr(step, "plan", None)
 
 
+def forget():
+    _steps.clear()
+    gc.collect()
+
+
 def take_turn(steps):
+    steps = -(-steps // _steps["round"]) * _steps["round"]
     _steps["current"]()  # another contender has had the caches since the last turn
     if dist.is_initialized():
         dist.barrier()
@@ -51,20 +65,48 @@ def take_turn(steps):
     return seconds / steps, (resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults) / steps
 
 
-def race(workload, contenders, turns, steps):
-    """`contenders` maps a name to a number of ranks and a function from `contenders.py`."""
-    with contextlib.ExitStack() as stack:
-        pools, results = {}, {}
+def is_repeatable(name):
+    """Whether all contenders compute one loss: no dropout, batch norm or rounding to 16 bits."""
+    workload = WORKLOADS[name]
+    model, (batch, *_) = workload.build()
+    with torch.no_grad():
+        outputs = [model.train(mode)(**batch) for mode in (False, True)]
+    one, other = (getattr(output, "loss", output) for output in outputs)
+    return workload.precision is None and torch.allclose(one, other, rtol=1e-6)
+
+
+class Track(contextlib.ExitStack):
+    """Keeps each contender's processes from one race to the next."""
+
+    def __init__(self):
+        super().__init__()
+        self._pools = {}
+
+    def race(self, workload, contenders, turns, steps):
+        """`contenders` maps a name to a number of ranks and a function from `contenders.py`."""
+        results = {}
         for name, (ranks, contender) in contenders.items():
-            pools[name] = stack.enter_context(RankPool(ranks, TUNED_ALLOCATOR))
-            losses, plans = zip(*pools[name].run(prepare, workload, contender), strict=True)
-            results[name] = Result(statistics.mean(losses), plans[0])
+            if name not in self._pools:
+                self._pools[name] = self.enter_context(RankPool(ranks, TUNED_ALLOCATOR))
+            prepared = self._pools[name].run(prepare, workload, contender)
+            if prepared[0] is not None:
+                losses, plans = zip(*prepared, strict=True)
+                results[name] = Result(statistics.mean(losses), plans[0])
         first = [result.first_loss for result in results.values()]
-        if max(first) - min(first) > 1e-4 * max(first):
+        if max(first) - min(first) > 1e-4 * max(first) and is_repeatable(workload):
             raise SystemExit(f"The contenders do not compute the same loss: {results}")
         for _ in range(turns):
-            for name, pool in pools.items():
-                seconds, faults = map(max, zip(*pool.run(take_turn, steps), strict=True))
-                results[name].turns.append(seconds)
-                results[name].faults.append(faults)
-    return results
+            for name, result in results.items():
+                seconds, faults = map(
+                    max, zip(*self._pools[name].run(take_turn, steps), strict=True)
+                )
+                result.turns.append(seconds)
+                result.faults.append(faults)
+        for name in results:
+            self._pools[name].run(forget)
+        return results
+
+
+def race(workload, contenders, turns, steps):
+    with Track() as track:
+        return track.race(workload, contenders, turns, steps)

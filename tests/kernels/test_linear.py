@@ -9,7 +9,7 @@ from meshwright.kernels import linear, products
 @pytest.fixture(autouse=True)
 def last_kernel(monkeypatch):
     for module in products, linear:
-        monkeypatch.setattr(module, "choice", lambda _: list(products.KERNELS)[-1])
+        monkeypatch.setattr(module, "choice", lambda problem: list(problem.kernels)[-1])
     monkeypatch.setattr(products, "_chosen", {})
 
 
@@ -42,3 +42,20 @@ def test_values_and_derivatives_are_those_of_pytorch(name, twice):
 def test_a_shape_that_does_not_fit_gets_pytorch_s_own_error():
     with linear.TunedProducts(), pytest.raises(RuntimeError, match="cannot be multiplied"):
         F.linear(torch.ones(2, 6), torch.ones(3, 4))
+
+
+@pytest.mark.parametrize("name", ["linear", "addmm"])
+def test_under_autocast_the_dtypes_and_values_are_those_of_pytorch(name):
+    torch.manual_seed(0)
+    leaves = [torch.randn(shape, requires_grad=True) for shape in ((2, 5, 7), (3, 7), (3,))]
+    with torch.autocast("cpu", torch.bfloat16):
+        with linear.TunedProducts():
+            ours = USES[name](*leaves)
+        theirs = USES[name](*leaves)
+    found = [(r, torch.autograd.grad(r.sin().sum(), leaves)) for r in (ours, theirs)]
+    torch.testing.assert_close(*found, rtol=2**-7, atol=1e-5)
+
+
+def test_operands_of_different_dtypes_get_pytorch_s_own_error():
+    with linear.TunedProducts(), pytest.raises(RuntimeError, match="same dtype"):
+        F.linear(torch.ones(2, 4).bfloat16(), torch.ones(3, 4))

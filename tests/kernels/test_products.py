@@ -49,3 +49,16 @@ def test_ranks_agree_on_kernels_whatever_they_measure_and_the_choice_is_kept():
     assert job.current().transport.gather_objects(chosen, "test") == [chosen] * 3
     assert set(chosen) == set(products.KERNELS)
     assert [cache.read("products")[str(problem[:])] for problem in problems] == chosen
+
+
+@pytest.mark.parametrize("dtype", products.NARROW)
+def test_a_widened_product_is_the_exact_one_rounded_once(dtype, monkeypatch):
+    monkeypatch.setattr(products, "choice", lambda problem: list(problem.kernels)[-1])
+    monkeypatch.setattr(products, "_chosen", {})
+    left, right, bias = (
+        torch.randint(-9, 9, shape).to(dtype) for shape in ((5, 300), (300, 7), (7,))
+    )
+    exact = left.double() @ right.double()
+    assert torch.equal(products.product(left, right, bias), (exact + bias).to(dtype))
+    batched = products.widened_if_faster(dtype, torch.bmm, left[None], right[None])
+    assert torch.equal(batched[0], exact.to(dtype))

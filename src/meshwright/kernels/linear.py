@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from meshwright import internals
-from meshwright.kernels.products import Problem, choice, product
+from meshwright.kernels.products import NARROW, Problem, choice, product
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -25,7 +26,9 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         rows, matrix = context.saved_tensors
-        is_usual = _is_usual(gradient) and not torch.is_grad_enabled()
+        is_usual = _is_usual(gradient) and not (
+            torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")
+        )
         multiply = product if is_usual else torch.mm
         to_rows = None if matrix is None else multiply(gradient, matrix.t())
         to_matrix = None
@@ -36,9 +39,9 @@ class _Product(torch.autograd.Function):
 
 
 def _is_usual(*tensors: Any) -> bool:
-    return not (internals.is_observed() or torch.is_autocast_enabled("cpu")) and all(
+    return not internals.is_observed() and all(
         type(t) in _PLAIN
-        and t.dtype == torch.float32
+        and (t.dtype == torch.float32 or t.dtype in NARROW)
         and t.is_cpu
         and t.layout == torch.strided
         and not t.is_nested
@@ -59,10 +62,18 @@ def call_tuned(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     fits = rows.shape[-1:] == (inner,) and (is_linear or rows.ndim == 2) and inner > 0
     if not fits or (bias is not None and bias.shape != (columns,)):
         return function(*args)
-    if choice(Problem(rows.numel() // inner, inner, columns, False, is_linear)) == "default":
+    is_cast = torch.is_autocast_enabled("cpu")
+    dtype = torch.get_autocast_dtype("cpu") if is_cast else rows.dtype
+    problem = Problem(
+        rows.numel() // inner, inner, columns, False, is_linear, NARROW.get(dtype, "float32")
+    )
+    is_mixed = not is_cast and any(t is not None and t.dtype != dtype for t in operands)
+    if is_mixed or choice(problem) == "default":
         return function(*args)
+    rows, weight, bias = (None if tensor is None else tensor.to(dtype) for tensor in operands)
     apply: Any = _Product.apply
-    result = apply(rows.reshape(-1, inner), weight.t() if is_linear else weight, bias)
+    with torch.autocast("cpu", enabled=False) if is_cast else contextlib.nullcontext():
+        result = apply(rows.reshape(-1, inner), weight.t() if is_linear else weight, bias)
     return result.view(*rows.shape[:-1], columns)
 
 

@@ -64,7 +64,7 @@ def _device(own: job.Job) -> Device:
         units = card.multi_processor_count
         return Device(card.name, card.total_memory, *rates, bandwidth, 1, 1, units, call_seconds)
     # A processor without 16-bit instructions is very slow at them, so that square is small.
-    rates = rate(products.product, 768, torch.float32), rate(torch.mm, 256, torch.bfloat16)
+    rates = rate(products.product, 768, torch.float32), rate(products.product, 256, torch.bfloat16)
     memory = psutil.virtual_memory().total // own.hosts.count(own.hosts[own.rank])
     return Device("cpu", memory, *rates, bandwidth, 1, 1, 1, call_seconds, 0, asynchronous=False)
 

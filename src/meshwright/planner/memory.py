@@ -167,6 +167,10 @@ class Usage:
         if instruction.node is not None:
             if is_alias(instruction):
                 return 0, 0
+            operands = *instruction.inputs, *instruction.outputs
+            is_narrow = operands and operands[0].value.dtype.itemsize == 2
+            if is_narrow and instruction.node.rule.flops and not self._cluster.device.asynchronous:
+                return 0, 3 * sum(map(size, operands))  # a CPU may compute it in float32
             # A kernel may repack an operand, or make its result in another order first.
             return 0, max(map(size, (*instruction.inputs, *instruction.outputs)), default=0) * (
                 instruction.overwrites is None and instruction.kind == "compute"

@@ -19,6 +19,7 @@ from meshwright.comm.transfer import Transfer
 from meshwright.graph.graph import section
 from meshwright.graph.listing import PAUSE, Listing, Statement, Variable, write_function
 from meshwright.kernels import products
+from meshwright.kernels.substitution import substitute
 from meshwright.layout.layout import Layout, Shape
 from meshwright.layout.route import route
 from meshwright.planner.estimate import Estimate
@@ -140,6 +141,8 @@ class _Writer:
         sharded = self._part.sharded(instruction.sharded, instruction.samples)
         node, coordinate = instruction.node, self._places.coordinate
         local = sharded.localize(coordinate, self._device)
+        if any(sharded.outputs):
+            local = substitute(local, sharded.rule.call.output.dtype, self._device)
         if node is None or node.draw is None:
             return local
         # Micro-batches are shards too, and draw independently.
@@ -161,8 +164,6 @@ class _Writer:
     def _compute(self, instruction: Instruction) -> None:
         assert instruction.node is not None
         call, local = instruction.node.call, self._local(instruction)
-        if any(call.outputs):
-            local = products.substitute(local, call.output.dtype, self._device)
         if instruction.overwrites is not None and local.function is call.operator:
             args = local.args[::-1] if instruction.overwrites else local.args
             local = Local(in_place(call.operator) or call.operator, args, local.kwargs)

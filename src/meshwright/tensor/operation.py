@@ -14,7 +14,7 @@ from meshwright.comm import job
 from meshwright.comm.transfer import transfer
 from meshwright.errors import LayoutError
 from meshwright.internals import Operator
-from meshwright.kernels.products import substitute
+from meshwright.kernels.substitution import substitute
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import ProcessMesh
 from meshwright.rules.call import Call, Local, Operand
@@ -111,7 +111,8 @@ class Operation:
             local = sharded.localize(place, device)
             if local == call.local():
                 self._same = internals.direct(in_place or call.operator)
-            self._local = local if in_place else substitute(local, call.output.dtype, device)
+            keeps_kernel = in_place and not self._is_random
+            self._local = local if keeps_kernel else substitute(local, call.output.dtype, device)
             if self._local is not local:
                 self._same = None
         self._is_flat = call.args[: len(call.inputs)] == call.inputs
