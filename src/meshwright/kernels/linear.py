@@ -70,7 +70,7 @@ def call_tuned(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     is_mixed = not is_cast and any(t is not None and t.dtype != dtype for t in operands)
     if is_mixed or choice(problem) == "default":
         return function(*args)
-    rows, weight, bias = (None if tensor is None else tensor.to(dtype) for tensor in operands)
+    rows, weight, bias = rows.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
     apply: Any = _Product.apply
     with torch.autocast("cpu", enabled=False) if is_cast else contextlib.nullcontext():
         result = apply(rows.reshape(-1, inner), weight.t() if is_linear else weight, bias)

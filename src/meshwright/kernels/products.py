@@ -106,14 +106,25 @@ _chosen: dict[tuple[Any, ...], Kernel] = {}
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """`left @ right + bias` for matrices on the CPU, in float32 or 16 bits."""
+    kernel = _kernel_for(left, right)
+    if kernel is _default or kernel is _widened:
+        return kernel(left, right, bias)
+    return kernel(_packed(left), _packed(right), None if bias is None else bias.contiguous())
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    if _kernel_for(left, right) is _default:
+        return total.addmm_(left, right)
+    return total.add_(product(left, right))
+
+
+def _kernel_for(left: Tensor, right: Tensor) -> Kernel:
     key = (left.shape, right.shape[1], left.stride(1) != 1, right.stride(1) != 1, left.dtype)
     kernel = _chosen.get(key)
     if kernel is None:
         problem = Problem(len(left), left.shape[1], *key[1:4], NARROW.get(left.dtype, "float32"))
         kernel = _chosen[key] = problem.kernels[choice(problem)]
-    if kernel is _default or kernel is _widened:
-        return kernel(left, right, bias)
-    return kernel(_packed(left), _packed(right), None if bias is None else bias.contiguous())
+    return kernel
 
 
 def widened_if_faster(

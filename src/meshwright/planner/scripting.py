@@ -337,7 +337,9 @@ class _Writer:
         """The layout in which each rank finds its part of a micro-batch within its own share."""
         mesh, axis = self._assignment.mesh, self._arrangement.sample_axis
         return Layout(
-            mesh, value.shape, [samples if at == axis else None for at in range(mesh.ndim)]
+            mesh,
+            value.shape,
+            [samples if at == axis and n > 1 else None for at, n in enumerate(mesh.shape)],
         )
 
     def _hand_over(self, node: Node, scope: _Scope) -> None:

@@ -153,7 +153,7 @@ class Space:
     def _options(self, node: Node, axis: int) -> tuple[Option, ...]:
         factors, role = self._factors, self._roles[axis]
         part = self.folded.chain.division.cuts.get(node)
-        if node.rule.pin is not None:
+        if node.rule.pin is not None or self.mesh.shape[axis] == 1:
             return (None,)
 
         def allows(cut: Cut) -> bool:
@@ -201,7 +201,9 @@ class Space:
             states: dict[Role, list[AxisState]] = {"dp": [split], "replicas": [split], "cp": [None]}
             layouts = self._layouts(value, lambda role: states.get(role, [split, None]))
             # The loader deals out the samples over all ranks.
-            dealt = Layout(self.mesh, value.shape, [split] * self.mesh.ndim)
+            dealt = Layout(
+                self.mesh, value.shape, [split if n > 1 else None for n in self.mesh.shape]
+            )
             options = [Residence(dealt, layout) for layout in layouts]
         seconds = [self._costs.residence(option, value, self._graph) for option in options]
         stored, read = zip(*options, strict=True)
@@ -209,7 +211,8 @@ class Space:
         return options
 
     def _layouts(self, value: Value, states: Callable[[Role], Sequence[AxisState]]) -> list[Layout]:
-        combinations = itertools.product(*map(states, self._roles))
+        axes = zip(self._roles, self.mesh.shape, strict=True)
+        combinations = itertools.product(*(states(role) if n > 1 else [None] for role, n in axes))
         layouts = dict.fromkeys(Layout(self.mesh, value.shape, each) for each in combinations)
         return [layout for layout in layouts if layout.is_valid] or [Layout(self.mesh, value.shape)]
 

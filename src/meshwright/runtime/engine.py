@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -24,8 +25,8 @@ from meshwright.runtime.planning import Planning
 from meshwright.runtime.program import Outcome, Program
 from meshwright.structure import is_aliased
 
-# A capture costs about as much as this many eager steps lose, whatever the size of the model.
-_STEPS_BEFORE_CAPTURE = 16
+# For each node, what a capture takes and what an eager step loses; and its further loss, as a share.
+_CAPTURE_SECONDS, _DISPATCH_SECONDS, _EAGER_LOSS = 1e-3, 25e-6, 0.1
 _PROGRAMS_KEPT = 64
 _SIGNATURES_KEPT = 4096
 
@@ -49,6 +50,7 @@ class Engine:
         self.counts: collections.Counter[str] = collections.Counter()
         self._histories: dict[int, _History] = {}  # by the signature's hash
         self._programs: collections.deque[tuple[_History, Program]] = collections.deque()
+        self._worth: dict[str, int] = {}  # by mode, the eager steps that lose what a capture takes
         self._settling: set[str] = set()
         self._has_warned = False
         self._placement = planning.placement
@@ -117,6 +119,7 @@ class Engine:
         decisions = self.planning.placed_by
         return {
             "decisions": decisions and decisions.to_json(),
+            "worth": dict(self._worth),
             "signatures": [
                 [f"{key:x}", h.misses, h.patience, bool(h.programs) or h.was_captured]
                 for key, h in self._histories.items()
@@ -126,6 +129,7 @@ class Engine:
     def resume(self, state: dict[str, Any]) -> None:
         if state["decisions"] is not None:
             self.planning.resume(Decisions.from_json(state["decisions"]))
+        self._worth.update(state.get("worth", {}))
         for key, *saved in state["signatures"]:
             history = self._histories.setdefault(int(key, 16), _History())
             history.misses, history.patience, history.was_captured = saved
@@ -144,7 +148,7 @@ class Engine:
             if len(self._histories) >= _SIGNATURES_KEPT:
                 self._histories = {key: h for key, h in self._histories.items() if h.programs}
             # The first shape of a mode is captured at once. Later ones must first prove common.
-            patience = _STEPS_BEFORE_CAPTURE if mode in self.latest else 0
+            patience = self._worth[mode] if mode in self.latest else 0
             self._histories[signature] = _History(patience=patience)
         return self._histories[signature]
 
@@ -185,8 +189,9 @@ class Engine:
         program = self.planning.compile(captured, task.mode, accumulates)
         self._forget_moved_programs()
         self.latest[task.mode] = program
+        worth = self._worth.setdefault(task.mode, _steps_worth_a_capture(program))
         # State that changes all the time would otherwise be captured again at every step.
-        wasted = bool(history.programs) and history.programs[0].steps < _STEPS_BEFORE_CAPTURE
+        wasted = bool(history.programs) and history.programs[0].steps < worth
         history.misses, history.patience = 0, max(2 * history.patience, 2) if wasted else 0
         history.programs.insert(0, program)
         self._programs.append((history, program))
@@ -214,6 +219,13 @@ class Engine:
             message = f"meshwright runs this model eagerly, which is right but slower: {reason}"
             warnings.warn(message, EagerWarning, stacklevel=2)
         self._has_warned = True
+
+
+def _steps_worth_a_capture(like: Program) -> int:
+    """By the prediction and not by a clock, so that all ranks agree."""
+    nodes = max(len(like.captured.graph.nodes), 1)
+    lost = nodes * _DISPATCH_SECONDS + _EAGER_LOSS * (like.plan.step_seconds or 0)
+    return math.ceil(nodes * _CAPTURE_SECONDS / lost)
 
 
 def _autocast() -> Hashable:

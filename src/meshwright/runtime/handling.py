@@ -11,8 +11,10 @@ from torch import Tensor
 from meshwright.comm import job
 from meshwright.comm.ledger import Message, note
 from meshwright.comm.transport import combine, fingerprint
+from meshwright.kernels import products
 from meshwright.layout.layout import Shape, share
 from meshwright.rules import bodies
+from meshwright.rules.rule import aten
 
 Shelf = dict[int, Tensor]
 
@@ -59,18 +61,22 @@ def accumulate(held: Shelf, key: int, term: Tensor, reduction: str, may_keep: bo
         held[key] = term if may_keep else term.clone()
 
 
-def add_rows(table: Tensor, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    """Add an embedding's gradient to `table`, without making it first where that is possible."""
+def add_into(table: Tensor, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """Add a function's result to `table`, without making it first where that is possible."""
     if function is bodies.embedding_gradient:
         return bodies.add_rows_(table, *args[1:])
+    if function is products.product:
+        return products.add_product(table, *args)
+    if function is aten.mm.default:
+        return table.addmm_(*args)
     return table.add_(function(*args, **kwargs))
 
 
-def accumulate_rows(
+def accumulate_result(
     held: Shelf, key: int, function: Callable[..., Tensor], *args: Any, **kwargs: Any
 ) -> None:
     held[key] = (
-        add_rows(held[key], function, *args, **kwargs) if key in held else function(*args, **kwargs)
+        add_into(held[key], function, *args, **kwargs) if key in held else function(*args, **kwargs)
     )
 
 

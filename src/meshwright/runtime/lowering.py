@@ -179,7 +179,7 @@ class _Writer:
 
     def _add_rows(self, instruction: Instruction) -> None:
         local = self._local(instruction).through(
-            handling.add_rows, self._read(instruction.inputs[-1])
+            handling.add_into, self._read(instruction.inputs[-1])
         )
         self._run(instruction, local, [self._define(instruction.outputs[0])])
 
@@ -189,13 +189,26 @@ class _Writer:
         if instruction.node is not None:
             self._run(
                 instruction,
-                self._local(instruction).through(handling.accumulate_rows, self._held, key),
+                self._local(instruction).through(handling.accumulate_result, self._held, key),
                 [],
             )
         elif self._phase == AFTER:
             self._call([], aten.add_.Tensor, self._read(total), self._read(instruction.inputs[0]))
         else:
             term, may_keep = self._read(instruction.inputs[0]), instruction.overwrites is not None
+            last = self._statements[-1]
+            if (
+                may_keep
+                and last.targets == [term]
+                and _is_product(last)
+                and instruction.reduction == "sum"
+            ):
+                last.args, last.function = (
+                    (self._held, key, last.function, *last.args),
+                    handling.accumulate_result,
+                )
+                last.targets = []
+                return
             self._call(
                 [], handling.accumulate, self._held, key, term, instruction.reduction, may_keep
             )
@@ -293,6 +306,10 @@ class _Writer:
         "send": _send,
         "receive": _receive,
     }
+
+
+def _is_product(statement: Statement) -> bool:
+    return statement.function in (products.product, aten.mm.default) and len(statement.args) == 2
 
 
 def _name(source: Layout, target: Layout) -> str:

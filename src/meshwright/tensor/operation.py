@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,10 +24,12 @@ from meshwright.rules.elementwise import ignores_first_input
 from meshwright.rules.mutation import is_view
 from meshwright.structure import find_arguments, map_arguments
 from meshwright.tensor import views
-from meshwright.tensor.dist_tensor import DistTensor, factory, wrap
+from meshwright.tensor.dist_tensor import DistTensor, factory, step_kind, wrap
 from meshwright.tensor.piece import Origin, Piece, spec_of
 
 Runner = Callable[[list[Tensor], Sequence[Any], dict[str, Any]], Any]
+
+_PLAIN = {"mm", "bmm", "addmm", "sum", "cat", "embedding", "_softmax", "_safe_softmax", "bernoulli"}
 
 
 def common_mesh(operator: Operator, tensors: Sequence[Tensor]) -> ProcessMesh:
@@ -43,12 +46,24 @@ def common_mesh(operator: Operator, tensors: Sequence[Tensor]) -> ProcessMesh:
 _fake_mode = functools.cache(internals.quiet_fake_mode)
 
 
-def fake_like(tensor: Tensor) -> Tensor:
-    """Under a fake mode, a tensor with the same global sizes and no data."""
+def fake_like(tensor: Tensor, device: str | None = None) -> Tensor:
+    """Under a fake mode or on the meta device, a tensor with the same global sizes and no data."""
     shape, strides, offset = tensor.shape, tensor.stride(), int(tensor.storage_offset())
+    if not offset:
+        return torch.empty_strided(
+            shape, strides, dtype=tensor.dtype, device=device or tensor.device
+        )
     span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    memory = torch.empty(offset + max(span, 0), dtype=tensor.dtype, device=tensor.device)
+    memory = torch.empty(offset + max(span, 0), dtype=tensor.dtype, device=device or tensor.device)
     return memory.as_strided(shape, strides, offset)
+
+
+@functools.cache
+def _is_alike_on_all_devices(operator: Operator) -> bool:
+    """For these the meta device tells the sizes, several times as fast as a fake mode."""
+    is_plain = operator.overloadpacket.__name__ in _PLAIN or torch.Tag.pointwise in operator.tags
+    takes_device = any(parameter.name == "device" for parameter in internals.parameters(operator))
+    return (is_plain or is_view(operator)) and operator.namespace == "aten" and not takes_device
 
 
 def describe(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
@@ -58,8 +73,10 @@ def describe(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) ->
     ):
         return None
     try:
-        with _fake_mode():
-            fake_args, fake_kwargs = map_arguments((args, kwargs), Tensor, fake_like)
+        device = "meta" if _is_alike_on_all_devices(operator) else None
+        with contextlib.nullcontext() if device else _fake_mode():
+            hollow = functools.partial(fake_like, device=device)
+            fake_args, fake_kwargs = map_arguments((args, kwargs), Tensor, hollow)
             result = operator(*fake_args, **fake_kwargs)
     except Exception:  # if the arguments are wrong, the real call will say so, and better
         return None
@@ -71,6 +88,8 @@ def describe(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) ->
 def agreed_seed(mesh: ProcessMesh, generator: torch.Generator | None) -> int:
     """A seed from the stream of the mesh's first rank. Every rank's stream moves on alike."""
     own, seed = job.current(), randomness.draw_seed(generator)
+    if generator is None and step_kind.get() == "eager":
+        return seed  # there all ranks follow rank 0's stream already
     return own.transport.gather_objects(seed, "draw", mesh.ranks)[0] if own.rank in mesh else seed
 
 
