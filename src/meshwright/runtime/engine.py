@@ -25,7 +25,7 @@ from meshwright.runtime.planning import Planning
 from meshwright.runtime.program import Outcome, Program
 from meshwright.structure import is_aliased
 
-# For each node, what a capture takes and what an eager step loses; and its further loss, as a share.
+# For each node, what a capture takes and an eager step loses; and the share that it loses besides.
 _CAPTURE_SECONDS, _DISPATCH_SECONDS, _EAGER_LOSS = 1e-3, 25e-6, 0.1
 _PROGRAMS_KEPT = 64
 _SIGNATURES_KEPT = 4096
