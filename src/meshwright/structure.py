@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import enum
+import functools
 import pickle
 import types
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
@@ -29,23 +30,24 @@ def replace(item: Any, kind: type | tuple[type, ...], function: Callable[[Any], 
 
     It looks inside sequences, mappings and plain objects. Parts without a match are not copied.
     """
-    done: dict[int, tuple[Any, Any]] = {}
+    return _replace(kind, function, {}, item)
 
-    def visit(item: Any) -> Any:
-        if isinstance(item, kind):
-            return function(item)
-        if isinstance(item, _ATOMS + _OPAQUE):
-            return item
-        if id(item) not in done:
-            done[id(item)] = (item, item)  # a cycle ends here
-            done[id(item)] = (item, _rebuild(item, visit))
-        return done[id(item)][1]
 
-    try:
-        return visit(item)
-    finally:
-        # It refers to itself, and would keep every tensor until the next collection.
-        visit = function
+def _replace(
+    kind: type | tuple[type, ...],
+    function: Callable[[Any], Any],
+    done: dict[int, tuple[Any, Any]],
+    item: Any,
+) -> Any:
+    """As a closure it would refer to itself, and keep every tensor until the next collection."""
+    if isinstance(item, kind):
+        return function(item)
+    if isinstance(item, _ATOMS + _OPAQUE):
+        return item
+    if id(item) not in done:
+        done[id(item)] = (item, item)  # a cycle ends here
+        done[id(item)] = (item, _rebuild(item, functools.partial(_replace, kind, function, done)))
+    return done[id(item)][1]
 
 
 def _rebuild(item: Any, visit: Callable[[Any], Any]) -> Any:
