@@ -108,3 +108,19 @@ def test_an_operator_without_a_rule_shows_in_the_plan():
 def test_a_bad_strategy_names_the_field_and_the_way_out(options, message):
     with pytest.raises(mw.StrategyError, match=message):
         mw.Strategy(**options)
+
+
+def test_between_split_products_the_sequence_is_split():
+    with torch.device("meta"):
+        sizes = {"hidden_size": 4096, "intermediate_size": 8192, "num_attention_heads": 32}
+        module = models.build("llama", **sizes, num_key_value_heads=8, vocab_size=32000)
+        tokens = torch.zeros(1, 4096, dtype=torch.long)
+    batch, optimizer = {"input_ids": tokens, "labels": tokens}, torch.optim.SGD(module.parameters())
+    found = mw.plan(
+        module, batch, None, optimizer, mw.Cluster.preset("h100-80gb"), mw.Strategy(tp=8)
+    )
+    sizes = {row.collective: row.received_bytes for row in found.traffic if row.phase == "forward"}
+    assert min(sizes["reduce_scatter(tp)"], sizes["all_gather(tp)"]) > sizes.get(
+        "all_reduce(tp)", 0
+    )
+    assert layouts(found)["lm_head.weight"] == "[32000/tp, 4096]"

@@ -137,6 +137,7 @@ CASES = {
         data(4, 5, 2)[indices(4, 5), :, indices(2, 1)],
     ),
     "writing by index": lambda: data(5, 4).index_put([torch.tensor([3, 0])], data(4)),
+    "adding by element": lambda: data(4, 5).scatter_add(-1, indices(5, 4, 7), data(4, 7)),
     "selecting": lambda: data(4, 5).index_select(1, indices(5, 7)).gather(1, indices(7, 4, 2)),
     "cross entropy": lambda: [
         F.cross_entropy(data(5, 4), ignored(5), torch.rand(4).double(), reduction=r)

@@ -125,7 +125,7 @@ def test_what_one_process_would_refuse_or_see_through_an_alias(capture):
     def loss(outputs, classes):
         return (outputs * F.one_hot(classes, 3)).sum()
 
-    with pytest.raises(mw.BatchError, match="out of range"):
+    with pytest.raises(mw.BatchError, match=r"out of (range|bounds)"):
         Twins(mlp(), loss, capture=capture).model(torch.ones(2, 5), torch.tensor([0, 3]))
     twins = Twins(nn.Sequential(nn.ReLU(inplace=True), mlp(5, 5)), F.mse_loss, capture=capture)
     x = -torch.ones(4, 5)

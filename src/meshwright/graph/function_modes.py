@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from meshwright.graph.cross_entropy import cross_entropy
 from meshwright.graph.recorder import Recorder
 from meshwright.internals import outside_modes
 from meshwright.rules.rule import aten
@@ -54,7 +55,9 @@ class Tracing(Checked):
             self._recorder.refuse(f"it calls {name}")
         if _assigned(function) in ("data", "grad"):
             self._recorder.refuse(f"it assigns to a tensor's .{_assigned(function)}")
-        result = function(*args, **kwargs)
+        is_loss = function is torch.nn.functional.cross_entropy and len(args) == 2
+        result = cross_entropy(*args, **kwargs) if is_loss else None
+        result = function(*args, **kwargs) if result is None else result
         if isinstance(result, torch.Tensor) and result.requires_grad and name not in _MOVES:
             self._recorder.builder.graph.calls[self._recorder.scopes[-1], name] += 1
         return result

@@ -5,6 +5,8 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -12,12 +14,21 @@ from meshwright import internals
 from meshwright.internals import Operator
 from meshwright.planner.lifetimes import Lifetimes
 from meshwright.planner.script import AFTER, Buffer, Instruction, Piece, Script
+from meshwright.rules import bodies
 from meshwright.rules.mutation import pure_variant
 from meshwright.rules.rule import aten
 
+_SCATTERS: dict[Any, Callable[..., Any]] = {
+    aten.scatter_add.default: aten.scatter_add_.default,
+    bodies.scatter_add_shard: bodies.scatter_add_shard_,
+}
+
 
 @functools.cache
-def in_place(operator: Operator) -> Operator | None:
+def in_place(operator: Callable[..., Any]) -> Callable[..., Any] | None:
+    """The function that writes the result into its first argument."""
+    if not isinstance(operator, Operator) or operator is aten.scatter_add.default:
+        return _SCATTERS.get(operator)
     family = getattr(aten, f"{operator.overloadpacket.__name__}_", None)
     if torch.Tag.pointwise not in operator.tags or family is None:
         return None

@@ -100,7 +100,7 @@ def _local_rows(indices: Tensor, start: int, rows: int, total: int) -> tuple[Ten
     # No rank owns an index that is out of range, so it would read as zero without this check.
     outside = (indices < 0) | (indices >= total)
     if indices.is_cpu and outside.any():
-        raise IndexError(f"index {int(indices[outside][0])} is out of range for {total} rows")
+        raise IndexError(f"index {int(indices[outside][0])} is out of bounds for size {total}")
     foreign = ((indices < start) | (indices >= start + rows)) & ~outside
     return (indices - start).masked_fill_(foreign, 0), foreign
 
@@ -109,6 +109,23 @@ def embedding_shard(table: Tensor, indices: Tensor, start: int, total: int) -> T
     """Look up the rows that this rank holds, and give zero for the others."""
     local, foreign = _local_rows(indices, start, table.shape[0], total)
     return torch.embedding(table, local).masked_fill_(foreign.unsqueeze(-1), 0)
+
+
+def gather_shard(table: Tensor, indices: Tensor, dim: int, start: int, total: int) -> Tensor:
+    local, foreign = _local_rows(indices, start, table.shape[dim], total)
+    return table.gather(dim, local).masked_fill_(foreign, 0)
+
+
+def scatter_add_shard_(
+    table: Tensor, indices: Tensor, values: Tensor, dim: int, start: int, total: int
+) -> Tensor:
+    local, foreign = _local_rows(indices, start, table.shape[dim], total)
+    used = values[tuple(map(slice, indices.shape))]
+    return table.scatter_add_(dim, local, used.masked_fill(foreign, 0))
+
+
+def scatter_add_shard(table: Tensor, *args: Any) -> Tensor:
+    return scatter_add_shard_(table.clone(), *args)
 
 
 def add_rows_(

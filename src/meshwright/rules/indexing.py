@@ -75,7 +75,10 @@ def along_an_index(call: Call) -> Rule | None:
 
 @rule("gather scatter scatter_add scatter_reduce")
 def by_element(call: Call) -> Rule | None:
-    """Only dimensions of one size in all the tensors line up; `dim` itself stays whole."""
+    """Only dimensions of one size in all the tensors line up.
+
+    Along `dim`, a rank reads or adds at the indices that it holds. Other writes need it whole.
+    """
     ndim = call["self"].ndim
     tensors = [operand for operand in call.inputs if operand.ndim == ndim]
     if len(tensors) < len(call.inputs):
@@ -86,4 +89,19 @@ def by_element(call: Call) -> Rule | None:
         else None
         for at, label in enumerate(numbered(ndim))
     ]
-    return Rule(call, [dims] * len(tensors), [dims])
+    table = call["self"]
+    if call.name not in ("gather", "scatter_add") or not ndim or not table.dtype.is_floating_point:
+        return Rule(call, [dims] * len(tensors), [dims])
+    (dim,), reads = wrap(call["dim"], ndim), call.name == "gather"
+    along = [*dims[:dim], "v", *dims[dim + 1 :]]
+
+    def local(block: Block) -> Local:
+        if not block.is_split("v"):
+            return call.local()
+        body = bodies.gather_shard if reads else bodies.scatter_add_shard
+        return Local(body, (*call.inputs, dim, block.start("v"), table.shape[dim]), {})
+
+    inputs = [along, *[dims] * (len(tensors) - 1)]
+    return Rule(
+        call, inputs, [dims if reads else along], reduced="v" * reads, ranges="v", local=local
+    )

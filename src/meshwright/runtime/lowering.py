@@ -163,10 +163,10 @@ class _Writer:
 
     def _compute(self, instruction: Instruction) -> None:
         assert instruction.node is not None
-        call, local = instruction.node.call, self._local(instruction)
-        if instruction.overwrites is not None and local.function is call.operator:
+        local = self._local(instruction)
+        if instruction.overwrites is not None and (writer := in_place(local.function)):
             args = local.args[::-1] if instruction.overwrites else local.args
-            local = Local(in_place(call.operator) or call.operator, args, local.kwargs)
+            local = Local(writer, args, local.kwargs)
         made = iter(instruction.outputs)
         targets = [
             self._define(next(made)) if value else None for value in instruction.node.outputs
