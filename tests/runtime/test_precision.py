@@ -94,3 +94,17 @@ def test_bf16_is_what_autocast_computes(name):
     torch.testing.assert_close(twins.model.step(batch, update=False), expected.detach())
     for ours, theirs in zip(twins.module.parameters(), twins.reference.parameters(), strict=True):
         assert (ours.grad - theirs.grad).norm() <= 2**-7 * theirs.grad.norm()
+
+
+@pytest.mark.filterwarnings("ignore::meshwright.EagerWarning")
+@pytest.mark.parametrize("hooked", [False, True])
+@on_ranks(2)
+def test_accumulated_gradients_are_never_scaled(hooked):
+    module, small = ones(), torch.full((4, 2), 1 / 64)
+    if hooked:
+        module[0].weight.register_hook(lambda gradient: gradient)
+    optimizer, strategy = torch.optim.SGD(module.parameters()), mw.Strategy(precision="fp16")
+    model, _ = mw.to_static(module, None, lambda x, y: (x * y).sum(), optimizer, strategy)
+    for count in 1, 2:
+        model.step(small, small, update=False)
+        assert module[0].weight.grad[0, 1].item() == count * 4 / 64**2

@@ -61,6 +61,8 @@ class EagerStep:
                 # A hook that runs after accumulation must see what has accumulated.
                 is_hooked = user_hooks(parameter)
                 parameter.grad = copy.deepcopy(parameter.grad) if is_hooked else None
+                if parameter.grad is not None:
+                    parameter.grad = task.scaled(parameter.grad)
             with (
                 torch.set_grad_enabled(task.mode == "train"),
                 following_rank_zero(),
