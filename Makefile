@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-long test-gpu lint benchmark operators
+.PHONY: soak demo test test-long test-gpu lint benchmark operators
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -34,6 +34,9 @@ benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/tensors.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/checkpoints.py
+
+soak: $(INSTALLED)
+	$(BIN)/python benchmarks/soak.py
 
 operators: $(INSTALLED)
 	$(BIN)/python -m tests.tensor.operator_database

@@ -136,6 +136,7 @@ def test_the_first_cause_is_printed_once(start_job, transport, failing):
     assert running.errors.count("Traceback") == running.errors.count("KeyError: 'the cause'") == 1
 
 
+@pytest.mark.long
 def test_a_rank_that_is_busy_elsewhere_does_not_outlive_a_failed_job(start_job):
     running = start_job("assert mw.rank() == 0\ntime.sleep(600)", 2)
     assert all(running.finish())
@@ -143,7 +144,7 @@ def test_a_rank_that_is_busy_elsewhere_does_not_outlive_a_failed_job(start_job):
 
 
 @pytest.mark.parametrize(
-    "silence", ["4", pytest.param("", marks=pytest.mark.long)], ids=["soon", "by default"]
+    ("transport", "silence"), [("gloo", "4"), pytest.param("auto", "", marks=pytest.mark.long)]
 )
 def test_a_frozen_rank_is_named_and_ended(start_job, transport, silence):
     source = """

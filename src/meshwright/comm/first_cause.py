@@ -58,11 +58,15 @@ def _choose_speaker(watch: Watch, error: BaseException) -> int:
         error
     ):  # the rank on which it arose has the better traceback, unless it caught it
         until(lambda: watch.wires.said("failed"), _ORIGIN_SECONDS)
-    claims = {}
-    if not watch.wires.said("failed"):
-        summary = f"{type(error).__name__}: {error}".splitlines()[0].removesuffix(": ")
-        claims[watch.rank] = [is_relayed(error), summary[:_SUMMARY_LENGTH]]
-        watch.wires.tell("failed", claims[watch.rank])
-    time.sleep(_CLAIM_SECONDS)
-    claims |= watch.wires.said("failed")
+    wires, claims = watch.wires, {}
+    summary = f"{type(error).__name__}: {error}".splitlines()[0].removesuffix(": ")
+    with wires.sending:  # so a peer's answer comes after its own claim, if it makes one
+        if not wires.said("failed"):
+            claims[watch.rank] = [is_relayed(error), summary[:_SUMMARY_LENGTH]]
+            wires.tell("failed", claims[watch.rank])
+    if claims:
+        until(lambda: wires.have_said("noted", "failed", "exited"), _ORIGIN_SECONDS)
+    else:
+        time.sleep(_CLAIM_SECONDS)
+    claims |= wires.said("failed")
     return min(claims, key=lambda rank: (claims[rank][0], rank))

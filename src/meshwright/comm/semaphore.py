@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 import time
 
 SEMAPHORE_BYTES = 128
@@ -36,5 +37,6 @@ class Semaphore:
         while time.perf_counter() < until:
             if self._try() == 0:
                 return True
+            os.sched_yield()  # another job, or a loader's worker, may share this core
         deadline = _Timespec(*divmod(time.time_ns() + int(sleep * 1e9), 10**9))
         return bool(_libc().sem_timedwait(self._pointer, ctypes.byref(deadline)) == 0)

@@ -95,12 +95,7 @@ def _guard(
     rank, launcher = _find(pid), _find(launcher_pid or pid)
     wires = [socket.socket(fileno=descriptor) for descriptor in descriptors]
     since_beat, stopped_for, starter = silence, 0.0, [sys.stdin]
-    while status := _status(rank):
-        if launcher_pid and not _status(launcher):
-            if speaks:
-                with contextlib.suppress(OSError):
-                    os.write(2, b"meshwright: the launcher was killed, so its ranks stop\n")
-            break
+    while (status := _status(rank)) and _status(launcher):
         stopped_for = stopped_for + _TICK_SECONDS if status == psutil.STATUS_STOPPED else 0
         since_beat += _TICK_SECONDS
         if stopped_for or since_beat >= silence / _BEATS_IN_A_SILENCE:
@@ -110,6 +105,9 @@ def _guard(
                 break
         if select.select(starter, [], [], _TICK_SECONDS)[0]:
             starter = []
+    if launcher_pid and speaks and not _status(launcher):
+        with contextlib.suppress(OSError):
+            os.write(2, b"meshwright: the launcher was killed, so its ranks stop\n")
     # A loader's workers hold copies of the rank's sockets, so its death alone would not close them.
     for wire in wires:
         with contextlib.suppress(OSError):

@@ -104,10 +104,7 @@ class Watch:
         self.announce_exit()
 
         def is_released() -> bool:
-            return self.fault is not None or all(
-                peer.has_hung_up or peer.said.keys() & {"released", "exited", "failed"}
-                for peer in self.wires.peers.values()
-            )
+            return self.fault is not None or self.wires.have_said("released", "exited", "failed")
 
         until(is_released, 0 if self.has_failed else _FAREWELL_SECONDS)
         self._is_running = False
@@ -121,6 +118,8 @@ class Watch:
             for kind, content in self.wires.listen(TICK_SECONDS):
                 if kind == "probe":
                     self._follow(**content)
+                elif kind == "failed":
+                    self.wires.tell("noted", None)
                 elif kind == "fault":
                     self.fault = self.fault or faults.Fault(*content)
             watches = self, *self.asides

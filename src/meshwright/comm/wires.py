@@ -31,7 +31,7 @@ class Wires:
         # It runs only while this process does, so a job that is suspended as a whole can resume.
         self.clock = 0.0
         self._read_at = time.monotonic()
-        self._sending = threading.Lock()
+        self.sending = threading.RLock()
         self._selector = selectors.DefaultSelector()
         self._bell, rung = socket.socketpair()
         self._selector.register(rung, selectors.EVENT_READ)
@@ -40,13 +40,17 @@ class Wires:
 
     def tell(self, kind: str, content: Any, ranks: Iterable[int] | None = None) -> None:
         line = json.dumps([kind, content]).encode() + b"\n"
-        with self._sending:
+        with self.sending:
             for rank in self.peers if ranks is None else ranks:
                 with contextlib.suppress(OSError):  # the reader finds out what became of it
                     self.peers[rank].wire.sendall(line)
 
     def said(self, kind: str) -> dict[int, Any]:
         return {rank: peer.said[kind] for rank, peer in self.peers.items() if kind in peer.said}
+
+    def have_said(self, *kinds: str) -> bool:
+        """Whether every peer has sent one of these notices, or is gone."""
+        return all(p.has_hung_up or any(k in p.said for k in kinds) for p in self.peers.values())
 
     def listen(self, seconds: float) -> Iterator[tuple[str, Any]]:
         """Wait for some seconds at most, and give the notices that have come."""
