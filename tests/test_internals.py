@@ -195,3 +195,16 @@ def test_attention_can_reset_its_parameters():
     internals.parameter_resetter(layer)()
     assert not layer.in_proj_bias.any()
     assert internals.parameter_resetter(torch.nn.Tanh()) is None
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_a_fake_grouped_product_takes_what_the_real_one_does(dtype):
+    def product():
+        width = 16 // dtype.itemsize
+        left, right = torch.ones(5, width, dtype=dtype), torch.ones(2, 8, width, dtype=dtype)
+        result = internals.GROUPED_PRODUCT(left, right.mT, torch.full([2], 5, dtype=torch.int32))
+        return result.shape, result.stride(), result.dtype
+
+    with internals.quiet_fake_mode():
+        fake = product()
+    assert fake == product()

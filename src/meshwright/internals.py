@@ -163,10 +163,32 @@ def global_module_hooks() -> list[dict[int, Any]]:
     return [value for name, value in hooks.items() if re.fullmatch("_global_.*ward.*_hooks", name)]
 
 
+GROUPED_PRODUCT: Operator = _aten._grouped_mm.default
+
+
+class _FakeMode(FakeTensorMode):
+    """Before PyTorch 2.14 the fake grouped product takes bfloat16 alone, unlike the real one."""
+
+    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not GROUPED_PRODUCT or not args[0].dtype == args[1].dtype != torch.bfloat16:
+            return super().dispatch(func, types, args, kwargs or {})
+        with self:
+            # The same strides in bytes, which is what the kernel checks.
+            stand_ins = [
+                matrix.new_empty_strided(
+                    matrix.shape,
+                    [1 if s == 1 else s * matrix.itemsize // 2 for s in matrix.stride()],
+                    dtype=torch.bfloat16,
+                )
+                for matrix in args[:2]
+            ]
+            return func(*stand_ins, *args[2:3]).to(args[0].dtype)
+
+
 def quiet_fake_mode() -> FakeTensorMode:
     """PyTorch logs a traceback whenever a fake operator fails. We report the failure ourselves."""
     logging.getLogger(FakeTensor.__module__).addFilter(_has_no_traceback)
-    return FakeTensorMode(allow_fallback_kernels=False)
+    return _FakeMode(allow_fallback_kernels=False)
 
 
 def new_fake(mode: FakeTensorMode, meta: torch.Tensor, device: torch.device) -> FakeTensor:

@@ -180,6 +180,23 @@ def test_operators_are_right_under_every_choice(name):
     torch.testing.assert_close(decomposed, run(CASES[name]))
 
 
+@pytest.mark.parametrize(
+    "shapes", [((8, 4), (2, 4, 12)), ((2, 4, 12), (12, 8)), ((2, 4, 8), (2, 8, 12))], ids=str
+)
+def test_grouped_products_are_right_under_every_choice(shapes):
+    def case():  # their kernel takes no float64; small whole numbers are exact all the same
+        left, right = (indices(5, *shape).float().requires_grad_() for shape in shapes)
+        ends = torch.tensor([4, 8], dtype=torch.int32) if left.ndim != right.ndim else None
+        result = F.grouped_mm(left, right, offs=ends)
+        seed = indices(5, *result.shape).float()
+        return result.detach(), *torch.autograd.grad(result, (left, right), seed)
+
+    with EveryChoice() as mode:
+        split = run(case)
+    assert not mode.without_rule
+    torch.testing.assert_close(split, run(case))
+
+
 @pytest.mark.parametrize("name", models.MODELS)
 def test_all_that_a_real_model_uses_is_right_under_every_choice(name):
     module = models.build(name).double()

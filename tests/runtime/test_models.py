@@ -71,3 +71,12 @@ def test_two_axes_with_sharding_and_a_program_for_each_shape(name):
 @on_ranks(4)
 def test_heads_and_vocabularies_that_do_not_divide(name, config):
     assert_captured_and_split(train(name, config=config, tp=4, capture="required"))
+
+
+@pytest.mark.parametrize("pins", [{"tp": 3}, {"capture": "off"}], ids=str)
+@on_ranks(3)
+def test_the_grouped_products_of_experts_are_split(pins):
+    model = train("mixtral", [(5, 7)] * 2, **pins)
+    if "tp" in pins:
+        assert model.step_counts["eager"] == 0
+        assert isinstance(model.module.model.layers[0].mlp.experts.down_proj, mw.DistTensor)

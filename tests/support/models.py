@@ -50,6 +50,11 @@ def _llama(**options):
     return hf.LlamaForCausalLM(hf.LlamaConfig(**settings))
 
 
+def _mixtral():
+    settings = {"intermediate_size": 52, "num_key_value_heads": 2, "vocab_size": VOCABULARY}
+    return hf.MixtralForCausalLM(hf.MixtralConfig(**_LAYERS | settings, num_local_experts=3))
+
+
 def _bert():
     return hf.BertForMaskedLM(hf.BertConfig(**_LAYERS, **_STILL, vocab_size=VOCABULARY))
 
@@ -80,11 +85,15 @@ MODELS = {
 }
 
 
+# It sorts all of a batch's tokens together, so some of its operators run whole.
+_ALL = MODELS | {"mixtral": (_mixtral, _text)}
+
+
 def build(name, **options):
     torch.manual_seed(0)
-    return MODELS[name][0](**options).train()
+    return _ALL[name][0](**options).train()
 
 
 def batches(name, sizes=((5, 7),) * 3):
     generator = torch.Generator().manual_seed(1)
-    return [MODELS[name][1](generator, samples, length) for samples, length in sizes]
+    return [_ALL[name][1](generator, samples, length) for samples, length in sizes]

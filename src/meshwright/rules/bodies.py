@@ -55,6 +55,22 @@ def dense_rows(function: Function, *args: Any, **kwargs: Any) -> Any:
     return function(*rows, **kwargs)
 
 
+def aligned_rows(function: Function, left: Tensor, right: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """For kernels whose matrices must begin each row, or each column, at a multiple of 16 bytes."""
+
+    def align(matrix: Tensor) -> Tensor:
+        unit = 16 // matrix.itemsize
+        for view in matrix, matrix.mT:
+            step = view.stride(-2)
+            if view.stride(-1) == 1 and step >= max(view.shape[-1], 1) and not step % unit:
+                return matrix
+        width = matrix.shape[-1]
+        padded = matrix.new_empty(*matrix.shape[:-1], (width // unit + 1) * unit)
+        return padded[..., :width].copy_(matrix)
+
+    return function(align(left), align(right), *args, **kwargs).contiguous()
+
+
 def is_dense(operand: Operand) -> bool:
     """Whether the elements fill one stretch of memory, each in a place of its own."""
     used = sorted((s, n) for s, n in zip(operand.strides, operand.shape, strict=True) if n != 1)

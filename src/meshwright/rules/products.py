@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from meshwright.internals import GROUPED_PRODUCT
 from meshwright.rules import bodies
 from meshwright.rules.call import Call
 from meshwright.rules.rule import Dimension, Dimensions, Rule, rule
@@ -23,6 +24,30 @@ def matrix_product(call: Call) -> Rule:
         addends=bias,
         linear=[f"{bias} {left}", f"{bias} {right}"],
         flops=2 * call.output.numel * call[left].shape[-1],
+    )
+
+
+@rule(GROUPED_PRODUCT)
+def grouped_product(call: Call) -> Rule | None:
+    """The product of a mixture of experts. What `offs` cuts into groups stays whole."""
+    notation = {
+        (2, 3): ("_ k", "_ k n", "_ n"),
+        (2, 2): ("m _", "_ n", "_ m n"),
+        (3, 2): ("_ m k", "k _", "m _"),
+        (3, 3): ("b m k", "b k n", "b m n"),
+    }
+    left, right = call["self"], call["mat2"]
+    *inputs, output = notation[left.ndim, right.ndim]
+    if call["bias"] is not None:
+        return None
+    groups = max(call.output.shape[0], 1)
+    return Rule(
+        call,
+        dict(zip(("self", "mat2"), inputs, strict=True)),
+        [output],
+        reduced="k",
+        local=lambda _: call.local().through(bodies.aligned_rows),
+        flops=2 * call.output.numel * left.shape[-1] // (groups if "k" not in inputs[0] else 1),
     )
 
 
