@@ -567,3 +567,10 @@ def test_a_closure_inside_join_is_refused():
     model, optimizer = wrap(mlp(), 3)
     with pytest.raises(mw.ModelError, match="closure"), model.join():
         optimizer.step(lambda: None)
+
+
+@on_ranks(2)
+def test_a_batch_norm_that_could_not_be_synchronised_is_refused():
+    module = nn.Sequential(nn.Linear(2, 2), nn.SyncBatchNorm(2))
+    with pytest.raises(mw.ModelError, match=r"(?s)1 is a SyncBatchNorm.*to_static"):
+        mw.DataParallel(module)

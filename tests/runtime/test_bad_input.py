@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import save_file
 from torch import nn
 
 import meshwright as mw
@@ -133,3 +134,23 @@ def test_what_one_process_would_refuse_or_see_through_an_alias(capture):
         twins.model(x, x)
     twins.model(x, x.clone())
     assert not x.any()
+
+
+@on_ranks(2)
+def test_other_libraries_writers_are_told_what_to_use_instead(tmp_path):
+    module = mlp()
+    mw.sharded_data_parallel(module, momentum(module))
+    placed = mw.shard_tensor(torch.ones(4, 2), mw.ProcessMesh([0, 1]), [mw.Shard(0)])
+    for state in module.state_dict(), {"whole": placed}, {"rows": placed[1:]}:
+        with pytest.raises(mw.OperatorError, match=r"mw\.export"):
+            save_file(state, tmp_path / "weights")
+    assert not list(tmp_path.iterdir())
+
+
+@on_ranks(1)
+def test_an_attribute_of_the_module_is_pointed_to():
+    model, _ = mw.to_static(mlp())
+    with pytest.raises(AttributeError, match=r"use model\.module\.named_parameters"):
+        model.named_parameters()
+    with pytest.raises(AttributeError, match=r"no attribute 'generate'\.$"):
+        model.generate()

@@ -47,6 +47,8 @@ class EagerModel(torch.nn.Module):
             is_movable = self._moves_parameters and not user_layouts([tensor])
             if isinstance(tensor, DistTensor) and not is_movable:
                 raise ModelError(f"{name} is distributed already.\nPass a module of plain tensors.")
+        if mesh.size() > 1 and job.device().type == "cpu":
+            _refuse_sync_batch_norm(module)
         self.module = module if job.device().type == "cpu" else module.to(job.device())
         self.training = module.training
         self.process_mesh, self._team = mesh, team_of(mesh)
@@ -188,6 +190,16 @@ class EagerModel(torch.nn.Module):
             f"A {type(self).__name__} is tied to its ranks, and cannot be copied or pickled.\n"
             "Use its .module or its state_dict()."
         )
+
+
+def _refuse_sync_batch_norm(module: torch.nn.Module) -> None:
+    """Without a group of `torch.distributed`, it would quietly be a plain batch norm."""
+    for name, part in module.named_modules():
+        if isinstance(part, torch.nn.SyncBatchNorm):
+            raise ModelError(
+                f"{name} is a SyncBatchNorm, which PyTorch runs on GPUs alone.\n"
+                "Use plain batch norm: under to_static it sees the whole batch."
+            )
 
 
 def require_unwrapped(module: object) -> None:

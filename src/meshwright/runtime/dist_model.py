@@ -7,7 +7,7 @@ import contextlib
 import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import torch
 from torch import Tensor
@@ -267,6 +267,14 @@ class DistModel:
             reason = self._engine.refusals.get(mode, "its first step has yet to run")
             raise CaptureError(f"{mode} mode has no program, since it runs eagerly: {reason}")
         return self._engine.latest[mode]
+
+    if not TYPE_CHECKING:  # or a type checker would accept every name
+
+        def __getattr__(self, name: str) -> NoReturn:
+            message = f"A DistModel has no attribute {name!r}."
+            if not name.startswith("_") and hasattr(vars(self).get("module"), name):
+                message += f"\nYour module has: use model.module.{name}."
+            raise AttributeError(message)
 
     def parameters(self) -> Iterator[Tensor]:
         return self.module.parameters()

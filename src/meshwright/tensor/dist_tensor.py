@@ -109,10 +109,16 @@ class DistTensor(Tensor):
         return result
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise OperatorError(
-            "A distributed tensor cannot be pickled: the file would hold this rank's piece alone.\n"
-            "Call mw.unshard_dtensor(tensor) on all ranks, and save the result."
-        )
+        raise _held_in_pieces("cannot be pickled")
+
+    def data_ptr(self) -> int:
+        """Writers such as safetensors would read from the address, and take equal ones for ties."""
+        if self.is_cpu:  # on a GPU, `nn.RNN` asks, and does without flat weights if it gets zeros
+            raise _held_in_pieces("has no address in memory")
+        return super().data_ptr()
+
+    def storage(self) -> NoReturn:
+        raise _held_in_pieces("has no storage")
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         layout = self.piece.spec.layout
@@ -121,6 +127,14 @@ class DistTensor(Tensor):
 
     def __format__(self, specification: str) -> str:
         return format(self.item(), specification) if specification else repr(self)
+
+
+def _held_in_pieces(consequence: str) -> OperatorError:
+    return OperatorError(
+        f"A distributed tensor {consequence}: this rank holds its own piece alone.\n"
+        "For save_pretrained or torch.save, call mw.export(path, model) or mw.save(path, state) "
+        "on all ranks. mw.unshard_dtensor(tensor), on all ranks too, gives a plain tensor."
+    )
 
 
 def wrap(piece: Piece) -> DistTensor:
