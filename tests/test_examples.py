@@ -76,3 +76,21 @@ def test_the_sharded_resnet_evaluates_and_reports_its_traffic():
     assert result.returncode == 0, result.stderr
     assert "held-out accuracy" in result.stdout
     assert re.search(r"classifier.1.weight +reduce_scatter +dp +gradients +1", result.stdout)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("example", "package", "option"),
+    [
+        ("classify.py", "transformers", "--epochs=2"),
+        ("lora.py", "peft", "--epochs=2"),
+        ("diffusion.py", "diffusers", "--steps=40"),
+    ],
+)
+def test_a_model_of_another_library_learns(example, package, option):
+    pytest.importorskip(package)
+    result = run("meshwright", EXAMPLES / example, option)
+    assert result.returncode == 0, result.stderr
+    first, second = re.findall(r"\d: loss ([\d.]+)", result.stdout)
+    assert float(second) < float(first)
+    assert "EagerWarning" not in result.stderr
