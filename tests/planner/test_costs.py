@@ -47,8 +47,8 @@ def test_an_all_to_all_sends_most_of_its_bytes_over_the_network():
 
 
 def test_a_send_takes_the_link_between_its_two_ranks():
-    assert COSTS.send(SIZE, 0, 7) == WITHIN.latency + WITHIN.seconds(SIZE)
-    assert COSTS.send(SIZE, 7, 8) == BETWEEN.latency + BETWEEN.seconds(SIZE)
+    assert COSTS.send(SIZE, 0, 7) == WITHIN.latency + SIZE / 300e9
+    assert COSTS.send(SIZE, 7, 8) == BETWEEN.latency + SIZE / 12.5e9
     assert COSTS.send(SIZE, 3, 3) == 0
 
 

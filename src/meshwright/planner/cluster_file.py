@@ -56,6 +56,7 @@ class _Device(_Table):
     memory_efficiency: _Share | None = None
     units: _Count | None = None
     call_seconds: _Time | None = Field(None, alias="call_time")
+    product_call_seconds: _Time | None = Field(None, alias="product_call_time")
     kernel_seconds: _Time | None = Field(None, alias="kernel_time")
     asynchronous: bool | None = None
 

@@ -26,7 +26,7 @@ _LOOKUPS = {"embedding", "index", "index_select", "gather", "nll_loss_forward"}
 _UPDATE_PASSES = 7  # Adam reads four tensors and writes three
 _CALLS_PER_STEP = 4  # the copies that a step of a route makes
 _CALLS_PER_SHARD = 12  # handling a distributed parameter in the optimizer
-_TILE = 128 * 128  # the results that one unit of a device computes at a time
+_TILE = 64 * 64  # the fewest results that one unit of a device computes at a time
 
 
 Amount = TypeVar("Amount", float, NDArray[np.float64])
@@ -87,7 +87,9 @@ class Costs:
         return self._seconds(self.moving(source, target, itemsize, fused))
 
     def running(self, sharded: Sharded) -> Effort:
-        return Effort(self._device.call_seconds, self.kernel(sharded), 0)
+        device = self._device
+        host = device.call_seconds + device.product_call_seconds * (self.overlaps and sharded.rule.flops > 0)
+        return Effort(host, self.kernel(sharded), 0)
 
     def kernel(self, sharded: Sharded) -> float:
         """The device's time alone: moving the operator's bytes, and its arithmetic."""
@@ -103,14 +105,15 @@ class Costs:
             read[0] = min(read[0], written)
         elif read and ignores_first_input(call):
             read[0] = 0
-        seconds = device.kernel_seconds + (sum(read) + written) / self._memory_rate
+        seconds = (sum(read) + written) / self._memory_rate
         if sharded.rule.flops:
             share = sharded.work.largest / max(math.prod(sharded.work.shape), 1)
             ideal = self.at_peak(sharded.rule) * share / device.product_efficiency
             # The last wave of tiles leaves half of the other units idle, on average.
             tiles = max(results[0][0].largest / _TILE, 1)
-            seconds += ideal * (1 + (device.units - 1) / 2 / tiles)
-        return seconds
+            arithmetic = ideal * (1 + (device.units - 1) / 2 / tiles)
+            seconds = max(seconds, arithmetic) if self.overlaps else seconds + arithmetic
+        return device.kernel_seconds + seconds
 
     def at_peak(self, rule: Rule) -> float:
         """Its arithmetic at the device's peak rate. Causal attention skips half of the scores."""
@@ -140,13 +143,13 @@ class Costs:
         return 1 + int(np.count_nonzero(np.diff(np.sort(groups, 0), axis=0), 0).max())
 
     def send(self, size_bytes: float, from_rank: int, to_rank: int) -> float:
-        """One message, while the other ranks send theirs."""
+        """One message, while the other ranks send theirs. It waits for no third rank."""
         cluster = self.cluster
         if from_rank == to_rank:
             return 0.0
         same_node = from_rank // cluster.per_node == to_rank // cluster.per_node
         link = cluster.within if same_node else cluster.between
-        return link.latency + link.seconds(size_bytes)
+        return link.latency + size_bytes / link.bandwidth
 
     def collective(self, step: Step, itemsize: int, fused: bool = False) -> float:
         """The links' time alone. `fused` traffic shares its messages, so it pays no latency."""

@@ -21,6 +21,7 @@ class Device:
     product_efficiency, memory_efficiency: the shares of those peaks that large operators reach.
     units: the multiprocessors that share the tiles of a product. A small one leaves some idle.
     call_seconds: the host's time to issue one operator.
+    product_call_seconds: what a product adds to that on an asynchronous device.
     kernel_seconds: the device's time for an operator on tiny tensors.
     asynchronous: whether the host runs ahead of the device, and traffic beside arithmetic.
     """
@@ -31,11 +32,12 @@ class Device:
     half_flops: float
     memory_bandwidth: float
     product_efficiency: float = 0.8
-    memory_efficiency: float = 0.8
+    memory_efficiency: float = 0.9
     units: int = 100
-    call_seconds: float = 2e-5
-    kernel_seconds: float = 4e-6
+    call_seconds: float = 1e-5
+    kernel_seconds: float = 3e-6
     asynchronous: bool = True
+    product_call_seconds: float = 9.5e-5
 
     def peak_flops(self, itemsize: int) -> float:
         return self.half_flops if itemsize <= 2 else self.flops * 4 / itemsize
@@ -49,8 +51,8 @@ class Link:
     """
 
     bandwidth: float
-    latency: float = 1e-5
-    efficiency: float = 0.7
+    latency: float = 5e-6
+    efficiency: float = 0.6
 
     def seconds(self, size_bytes: float) -> float:
         return size_bytes / (self.bandwidth * self.efficiency)
@@ -70,20 +72,22 @@ def _sheet(
     units: int,
     link_gigabytes: float,
     network_gigabits: float,
+    network_efficiency: float = Link.efficiency,
 ) -> tuple[str, Preset]:
     single, half = (rate * 1e12 for rate in teraflops)
     device = Device(name, int(gibibytes * 2**30), single, half, memory_gigabytes * 1e9, units=units)
-    return name, Preset(device, Link(link_gigabytes * 1e9), Link(network_gigabits * 1e9 / 8, 2e-5))
+    network = Link(network_gigabits * 1e9 / 8, 1e-5, network_efficiency)
+    return name, Preset(device, Link(link_gigabytes * 1e9), network)
 
 
-# From the makers' data sheets: dense rates, and links in one direction. The last figure is one
-# device's share of the network in a usual server.
+# From the makers' data sheets: dense rates, and links in one direction. Then comes one device's
+# share of the network in a usual server and, where it has been fitted, that network's efficiency.
 PRESETS = dict(
     [
         _sheet("v100-16gb", 16, (15.7, 125), 900, 80, 150, 12.5),
         _sheet("v100-32gb", 32, (15.7, 125), 900, 80, 150, 12.5),
-        _sheet("a100-40gb", 40, (19.5, 312), 1555, 108, 300, 50),
-        _sheet("a100-80gb", 80, (19.5, 312), 2039, 108, 300, 100),
+        _sheet("a100-40gb", 40, (19.5, 312), 1555, 108, 300, 50, 0.4),
+        _sheet("a100-80gb", 80, (19.5, 312), 2039, 108, 300, 100, 0.4),
         _sheet("h100-80gb", 80, (67, 989), 3350, 132, 450, 400),
         _sheet("h200-141gb", 140, (67, 989), 4800, 132, 450, 400),
         _sheet("b200-180gb", 179, (75, 2250), 7700, 148, 900, 400),
