@@ -31,6 +31,8 @@ test-gpu: $(INSTALLED)
 benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/step.py
 	$(BIN)/python benchmarks/picks.py
+	$(BIN)/python benchmarks/planning.py
+	$(BIN)/python benchmarks/step_times.py
 	$(BIN)/python benchmarks/tensors.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/checkpoints.py

@@ -87,7 +87,12 @@ def main():
             errors.append(seconds * 1e3 / row["step_ms"] - 1)
             print(*row.values(), f"predicted {seconds * 1e3:.0f} ms, {errors[-1]:+.1%}", flush=True)
         sizes = [abs(error) for error in errors]
-        figures = statistics.mean(sizes), statistics.median(sizes), max(sizes), statistics.mean(errors)
+        figures = (
+            statistics.mean(sizes),
+            statistics.median(sizes),
+            max(sizes),
+            statistics.mean(errors),
+        )
         results.append([name, len(errors), *(f"{figure:.1%}" for figure in figures)])
     print(table(["table", "rows", "mean error", "median", "worst", "bias"], results))
 

@@ -5,7 +5,7 @@ from typer.testing import CliRunner
 
 import meshwright as mw
 from meshwright.cli.main import app
-from tests.cli.test_run import COMMAND
+from tests.support.launchers import TOOLS
 
 
 def check(path, printed):
@@ -26,6 +26,6 @@ def test_within_a_job_one_rank_prints_and_writes_the_cluster(ranks, tmp_path):
 
 @pytest.mark.long
 def test_calibrate_starts_its_own_ranks(tmp_path):
-    command = [COMMAND, "calibrate", "-n", "2", "-o", tmp_path / "own.yaml"]
+    command = [TOOLS / "meshwright", "calibrate", "-n", "2", "-o", tmp_path / "own.yaml"]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     check(tmp_path / "own.yaml", printed)

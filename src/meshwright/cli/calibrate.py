@@ -8,12 +8,14 @@ from typing import Annotated
 
 import typer
 
+from meshwright.cli.reporting import reporting
 from meshwright.comm import job
 from meshwright.comm.pool import spawn
 from meshwright.planner import documents
 from meshwright.planner.cluster import Cluster
 
 
+@reporting()
 def calibrate(
     ranks: Annotated[
         int | None,

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import reprlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -14,21 +12,12 @@ from rich.filesize import decimal
 from meshwright.checkpoint import exporting, offline, values
 from meshwright.checkpoint.files import Stored
 from meshwright.checkpoint.manifest import Entry, Manifest
-from meshwright.errors import MeshwrightError
+from meshwright.cli.reporting import reporting
 from meshwright.report.table import table
 
 app = typer.Typer(no_args_is_help=True, help="Look into, check or export a checkpoint.")
 
 Folder = Annotated[Path, typer.Argument(help="The folder that mw.save wrote.")]
-
-
-@contextlib.contextmanager
-def _reporting() -> Iterator[None]:
-    try:
-        yield
-    except MeshwrightError as error:
-        typer.echo(f"meshwright: {error}", err=True)
-        raise typer.Exit(1) from None
 
 
 @app.command()
@@ -37,7 +26,7 @@ def show(
     tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor too.")] = False,
 ) -> None:
     """List what a checkpoint holds. Only its manifest is read."""
-    with _reporting(), offline.opened(path) as contents:
+    with reporting(), offline.opened(path) as contents:
         typer.echo(f"{path}: {_summary(contents)}\n")
         rows = [(name, *_row(contents, entry)) for name, entry in contents.entries.items()]
         _print_table(("name", "kind", "tensors", "size", "holds"), rows)
@@ -53,7 +42,7 @@ def show(
 @app.command()
 def verify(path: Folder) -> None:
     """Compare every byte of a checkpoint with its checksum."""
-    with _reporting():
+    with reporting():
         typer.echo(f"{path} is intact: {_summary(offline.verify(path))}")
 
 
@@ -65,7 +54,7 @@ def export(
     max_file_size: Annotated[str, typer.Option(help="Of one file.")] = exporting.FILE_SIZE,
 ) -> None:
     """Write a checkpoint's model in the Hugging Face layout."""
-    with _reporting():
+    with reporting():
         name = offline.export(path, target, model, exporting.file_limit(max_file_size))
         typer.echo(f"Exported {name} to {target}")
 

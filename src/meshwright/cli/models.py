@@ -124,7 +124,9 @@ def _from_configuration(model: str) -> nn.Module:
     try:
         config = transformers.CONFIG_MAPPING[kind].from_dict(document.table)
         config.use_cache = False
-        return _class_for(config)(config).train()  # type: ignore[no-any-return]
+        module: nn.Module = _class_for(config)(config)
+        # As `from_pretrained` would load it.
+        return module.to(config.dtype if isinstance(config.dtype, torch.dtype) else None).train()
     except ModelError:
         raise
     except Exception as error:

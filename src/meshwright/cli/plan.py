@@ -15,7 +15,8 @@ from rich.console import Console
 from rich.text import Text
 
 from meshwright.cli import models
-from meshwright.errors import ClusterError, MeshwrightError
+from meshwright.cli.reporting import reporting
+from meshwright.errors import ClusterError
 from meshwright.planner.cluster import Cluster
 from meshwright.planner.documents import MOST_BYTES
 from meshwright.planner.strategy import Strategy
@@ -73,7 +74,7 @@ def plan(
     }
     flags["search"] = {"name": search or "auto", **options}
     pins = {field.name: flags[field.name] for field in dataclasses.fields(Strategy)}
-    try:
+    with reporting():
         strategy = Strategy(**{name: value for name, value in pins.items() if value is not None})
         devices = _cluster(cluster, nodes, per_node)
         # What the user's own code prints must not end up in the JSON.
@@ -86,9 +87,6 @@ def plan(
             found.save(save)
         if report:
             found.report(report)
-    except MeshwrightError as error:
-        typer.echo(f"meshwright: {error}", err=True)
-        raise typer.Exit(1) from None
 
 
 def _cluster(name: str, nodes: int | None, per_node: int | None) -> Cluster:

@@ -98,14 +98,24 @@ def _attention(
     value: Tensor,
     attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
-    *others: Any,
+    is_causal: bool = False,
     **options: Any,
 ) -> Tensor | None:
     """A CPU forms the whole matrix of scores for the sake of dropout, or of a trained bias."""
     attend = torch.nn.functional.scaled_dot_product_attention
-    if attn_mask is None or not attn_mask.requires_grad:
-        return attend(query, key, value, attn_mask, 0.0, *others, **options)
-    return None
+    is_usual = query.ndim == 4 and query.shape[:2] == key.shape[:2] == value.shape[:2]
+    if attn_mask is None or not attn_mask.requires_grad or not is_usual:
+        return attend(query, key, value, attn_mask, 0.0, is_causal, **options)
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else query.dtype
+    query, key, value, bias = (tensor.to(dtype) for tensor in (query, key, value, attn_mask))
+    bias, kernel = (
+        bias.expand(*query.shape[:3], key.shape[2]),
+        internals.attention_kernels()["efficient"][0],
+    )
+    result: Tensor = kernel(
+        query, key, value, bias, True, 0.0, is_causal, scale=options.get("scale")
+    )[0]
+    return result
 
 
 _FUSED: dict[Any, Any] = {

@@ -20,6 +20,7 @@ from meshwright.planner.stages import Stages, follow_homes
 from meshwright.planner.workload import Workload
 
 _ROUNDS = 6  # of the search for the fewest recomputed blocks
+_FINENESS = 24  # it ends when it could spare less than one block in so many
 
 
 class Arranger:
@@ -124,7 +125,7 @@ class Arranger:
             low, high = np.where(spare < 0, counts + 1, low), np.where(spare < 0, high, counts)
             guess = counts - np.floor(spare / freed) if turn < 2 else (low + high) // 2
             guess = np.clip(guess, low, np.maximum(low, high)).astype(np.int64)
-            if tried.fits and (guess >= counts).all():
+            if tried.fits and (guess >= counts - most // _FINENESS).all():
                 break
             counts = guess
         return best or attempt(most)

@@ -12,7 +12,7 @@ from meshwright import cache
 from meshwright.comm import job
 from meshwright.errors import ClusterError
 from meshwright.kernels import products
-from meshwright.planner import calibration, cluster_file, cluster_paddle, documents
+from meshwright.planner import calibration
 from meshwright.planner.hardware import MOST_DEVICES, Device, Link, Preset, preset_named
 
 
@@ -61,6 +61,9 @@ class Cluster:
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Cluster:
         """From our own file in JSON, TOML or YAML, or from PaddlePaddle's cluster JSON."""
+        # The readers are slow to import, and most jobs read no file.
+        from meshwright.planner import cluster_file, cluster_paddle, documents
+
         document = documents.Document(path, ClusterError)
         reader = cluster_paddle if "machines" in document.table else cluster_file
         try:
@@ -71,9 +74,13 @@ class Cluster:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write what `from_file` reads, in the format that the name's ending gives."""
+        from meshwright.planner import documents
+
         documents.write(path, self.text(documents.suffix_of(path)))
 
     def text(self, suffix: str = ".yaml") -> str:
+        from meshwright.planner import cluster_file
+
         parts = Preset(self.device, self.within, self.between)
         return cluster_file.text(self.nodes, self.per_node, parts, self.shares_memory, suffix)
 

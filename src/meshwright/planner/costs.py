@@ -23,6 +23,15 @@ from meshwright.rules.mutation import is_view
 from meshwright.rules.rule import Rule
 
 _LOOKUPS = {"embedding", "index", "index_select", "gather", "nll_loss_forward"}
+# On a CPU, an element of these takes as long as so many operations of a product.
+_DEAR = {
+    **dict.fromkeys(["_softmax", "_log_softmax", "_log_softmax_backward_data"], 80),
+    **dict.fromkeys(
+        ["exp", "log", "sigmoid", "silu", "silu_backward", "gelu", "gelu_backward"], 70
+    ),
+    **dict.fromkeys(["tanh", "erf", "sin", "cos"], 200),
+    **dict.fromkeys(["_safe_softmax", "bernoulli", "rand_like", "randn_like"], 350),
+}
 _UPDATE_PASSES = 7  # Adam reads four tensors and writes three
 _CALLS_PER_STEP = 4  # the copies that a step of a route makes
 _CALLS_PER_SHARD = 12  # handling a distributed parameter in the optimizer
@@ -88,7 +97,9 @@ class Costs:
 
     def running(self, sharded: Sharded) -> Effort:
         device = self._device
-        host = device.call_seconds + device.product_call_seconds * (self.overlaps and sharded.rule.flops > 0)
+        host = device.call_seconds + device.product_call_seconds * (
+            self.overlaps and sharded.rule.flops > 0
+        )
         return Effort(host, self.kernel(sharded), 0)
 
     def kernel(self, sharded: Sharded) -> float:
@@ -106,6 +117,8 @@ class Costs:
         elif read and ignores_first_input(call):
             read[0] = 0
         seconds = (sum(read) + written) / self._memory_rate
+        if not self.overlaps and results:
+            seconds += _DEAR.get(call.name, 0) * results[0][0].largest / device.flops
         if sharded.rule.flops:
             share = sharded.work.largest / max(math.prod(sharded.work.shape), 1)
             ideal = self.at_peak(sharded.rule) * share / device.product_efficiency

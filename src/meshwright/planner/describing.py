@@ -57,10 +57,11 @@ def decisions_of(estimate: Estimate) -> Decisions:
 
 
 class Standings(NamedTuple):
-    """The best on each mesh, from the winner down; and the least that other meshes would need."""
+    """The best on each mesh, from the winner down; and others' sketched bytes or seconds."""
 
     estimates: list[Estimate]
     too_full: dict[Grid, float]
+    too_slow: dict[Grid, float]
     lower_bound: float
 
 
@@ -76,7 +77,7 @@ def final_plan(standings: Standings) -> Plan:
         plan,
         lower_bound=min(standings.lower_bound, best.seconds),
         alternatives=tuple(dataclasses.replace(p, lost=_why_lost(p, plan)) for p in alternatives),
-        rejected=_rejections(standings.too_full, best.workload.limit_bytes),
+        rejected=_rejections(standings),
         timeline=history.timeline(best),
         memory_over_time=history.memory_over_time(best),
     )
@@ -92,17 +93,22 @@ def _why_lost(other: Plan, winner: Plan) -> str:
     return f"{how}: {seconds_text(extra[use])} more for {use}"
 
 
-def _rejections(too_full: dict[Grid, float], limit: int) -> tuple[Rejection, ...]:
-    """The simplest meshes that do not fit, whatever is sharded or recomputed."""
-    rows = []
-    plain = [grid for grid, size in too_full.items() if grid.is_plain and size > limit]
-    for grid in sorted(plain, key=lambda grid: -grid.dp)[:_REJECTIONS]:
-        size = too_full[grid]
-        degrees = f"dp={grid.dp}, tp={grid.ranks // grid.dp}" + f", pp={grid.places}" * (
-            grid.places > 1
-        )
-        rows.append(Rejection(degrees, f"does not fit: it needs about {bytes_text(size)}"))
-    return tuple(rows)
+def _rejections(standings: Standings) -> tuple[Rejection, ...]:
+    """Meshes far too slow, and the simplest that do not fit whatever is sharded or recomputed."""
+
+    def degrees(grid: Grid) -> str:
+        pipeline = f", pp={grid.places}" * (grid.places > 1)
+        return f"dp={grid.dp}, tp={grid.ranks // grid.dp}{pipeline}"
+
+    best, sizes = standings.estimates[0], standings.too_full
+    full = [g for g, size in sizes.items() if g.is_plain and size > best.workload.limit_bytes]
+    reasons = {
+        grid: f"about {seconds / best.seconds:.0f} times as slow"
+        for grid, seconds in standings.too_slow.items()
+    }
+    for grid in sorted(full, key=lambda grid: -grid.dp)[:_REJECTIONS]:
+        reasons[grid] = f"does not fit: it needs about {bytes_text(sizes[grid])}"
+    return tuple(Rejection(degrees(grid), reason) for grid, reason in reasons.items())
 
 
 def describe(estimate: Estimate) -> Plan:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from meshwright.comm.ledger import Ledger
-from meshwright.planner import documents
 from meshwright.planner.cluster import Cluster
 from meshwright.planner.decisions import Decisions
 from meshwright.planner.outline import Outline
@@ -47,6 +46,12 @@ class Rejection(NamedTuple):
     reason: str
 
 
+def _text(section: Section) -> str:
+    _, columns, rows = section
+    more = f"\nand {len(rows) - _ROWS} more, in the plan's report and file" * (len(rows) > _ROWS)
+    return table(columns, rows[:_ROWS]) + more
+
+
 @dataclass(frozen=True, repr=False)
 class Plan:
     """Times and sizes are predictions for `cluster`; an eager plan has none.
@@ -59,7 +64,8 @@ class Plan:
     lower_bound: seconds that no plan within the pins can beat.
     gap: other splits on this mesh gain at most this share, by the costs that guide the search.
     gathered: counts the operators that have no rule, and so run whole on every rank.
-    alternatives: the best on other meshes, each with why it `lost`. `rejected` ones do not fit.
+    alternatives: the best on other meshes, each with why it `lost`. `rejected` ones were only
+        sketched: they do not fit, or are far too slow.
     """
 
     dp: int
@@ -100,6 +106,8 @@ class Plan:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write versioned JSON, which `Plan.load` and `Strategy(plan=path)` read."""
+        from meshwright.planner import documents
+
         documents.write(path, self.to_json())
 
     def to_json(self) -> str:
@@ -115,6 +123,8 @@ class Plan:
 
     def report(self, path: str | os.PathLike[str]) -> None:
         """Write one HTML page that needs no other file and runs no script."""
+        from meshwright.planner import documents
+
         text = page.render(
             title=self.summary,
             figures=self._figures(),
@@ -170,17 +180,14 @@ class Plan:
             f"Plan: {self.summary}. Predicted: {seconds_text(self.step_seconds)} a step, "
             f"{bytes_text(self.peak_bytes)} on the fullest rank."
         )
-        tables = [
-            table(columns, rows[:_ROWS]) + f"\nand {len(rows) - _ROWS} more" * (len(rows) > _ROWS)
-            for title, columns, rows in self._sections()
-            if title in ("Layout", "Stages", "Memory", "Traffic", "Alternatives")
-        ]
+        brief = "Layout", "Stages", "Memory", "Traffic", "Alternatives"
+        tables = [_text(section) for section in self._sections() if section.title in brief]
         return "\n\n".join([head, *tables, *self._notes()])
 
     def details(self) -> str:
         """All that the plan knows, as `meshwright plan` prints it."""
         figures = "\n".join(f"{name + ':':<20}{value}" for name, value in self._figures().items())
-        tables = [table(columns, rows) for _, columns, rows in self._sections()]
+        tables = map(_text, self._sections())
         return "\n\n".join([f"Plan: {self.summary}", figures, *tables, *self._notes()])
 
     def _figures(self) -> dict[str, str]:

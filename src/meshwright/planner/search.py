@@ -29,8 +29,9 @@ _WORTH_MIXING = 0.99  # a plan on any but the textbook meshes must win by this m
 _WORTH_A_PIPELINE, _PIPELINE_SECONDS = 0.9, 5e-3
 # The share of its sketch that an estimate may come to: on a mesh that has none yet, and on others.
 _FIRST_HOPE, _HOPE = 0.95, 0.985
-_SOME_WORK, _MUCH_WORK = 6 * LITTLE_WORK, 40 * LITTLE_WORK
+_SOME_WORK, _MUCH_WORK = 6 * LITTLE_WORK, 30 * LITTLE_WORK
 _ESTIMATES, _ESTIMATES_A_MESH = 18, 5  # these count once some work is done
+_HOPELESS = 3  # from then on, a sketch this many times as slow as the best gets no estimate
 _LEANER = {"none": "selective", "selective": "full"}
 
 
@@ -61,6 +62,7 @@ class _Search:
         self._hopeful: dict[Grid, dict[Setting, float]] = {}  # the sketches that fit
         self._leanest: dict[Trial, tuple[float, Setting]] = {}  # of those that do not
         self._fitting: dict[Grid, tuple[Estimate, Setting]] = {}  # the best on each mesh
+        self._too_slow: dict[Grid, float] = {}
         self._best = math.inf
         self._smallest: Estimate | None = None
         self._refusal: StrategyError | None = None
@@ -82,6 +84,7 @@ class _Search:
         return Standings(
             [self._polished(best, setting), *(estimate for estimate, _ in others)],
             self._too_full(),
+            self._too_slow,
             min(map(self._trials.bounds.certain, self._grids)),
         )
 
@@ -171,7 +174,14 @@ class _Search:
         if seconds > key * 1.001 or not rough.fits:
             self._offer(setting)  # an estimate has shown that there is less room
         elif trial not in trials.slower:
-            self._estimate(setting)
+            # A variant of a mesh is taken to miss its sketch as much as that mesh did.
+            alike = (
+                s
+                for t, s in trials.slower.items()
+                if t.grid.inner == setting.grid.inner and t.grid.places == setting.grid.places
+            )
+            if seconds * min(alike, default=0) < self._best:
+                self._estimate(setting)
         elif trials.spent[trial] < _ESTIMATES_A_MESH or self._arranger.work < _SOME_WORK / 2:
             is_additive = setting.grid.places == 1 and not self._workload.costs.overlaps
             if seconds * trials.slower[trial] * (1 + 1e-9 if is_additive else _HOPE) < self._best:
@@ -222,7 +232,7 @@ class _Search:
             return 1e3 * self._trials.bounds.likely(grid) * (1 + grid.places / 100)
 
         for grids in kinds.values():
-            if self._fitting.keys().isdisjoint(grids) and self._arranger.work < 1.5 * _MUCH_WORK:
+            if self._fitting.keys().isdisjoint(grids) and self._arranger.work < 1.4 * _MUCH_WORK:
                 with self._noting_refusal():
                     self._try_once(min(grids, key=promise))
 
@@ -232,7 +242,11 @@ class _Search:
             if not self._hopeful.get(grid):
                 self._open(Trial(grid, True))
             if (hopeful := self._hopeful.get(grid)) and grid not in self._fitting:
-                self._estimate(min(hopeful, key=hopeful.__getitem__))
+                setting = min(hopeful, key=hopeful.__getitem__)
+                if hopeful[setting] > _HOPELESS * self._best and self._arranger.work > _SOME_WORK:
+                    self._too_slow[grid] = hopeful[setting]
+                else:
+                    self._estimate(setting)
 
     def _too_full(self) -> dict[Grid, float]:
         """The meshes on which no sketch fits, with the least that one needs."""

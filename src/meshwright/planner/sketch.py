@@ -243,8 +243,8 @@ class Sketch:
         placed["fetched"] = by_place(np.maximum, 2 * state["gathered"] + state["gradients"])
         return placed
 
-    def rate(self, setting: Setting, room: float, may_keep: bool) -> Rough:
-        """With `may_keep`, only as much is recomputed as it takes to fit into `room` bytes."""
+    def rate(self, setting: Setting, room: float, share: float | None) -> Rough:
+        """That `share` of the blocks is recomputed; without one, what it takes to fit `room`."""
         rows, samples = (
             self._placed(setting.grid, setting.sharding, setting.interleave),
             self.samples(setting),
@@ -259,7 +259,7 @@ class Sketch:
         is_single = setting.micro_batches == 1
         excess = stays + plain + (0 if is_single else gradients) - room
         savings = np.maximum(plain - lean, 1)
-        shares = np.clip(excess / savings, 0, 1) if may_keep else np.ones(len(plain))
+        shares = np.clip(excess / savings, 0, 1) if share is None else np.full(len(plain), share)
         saved = plain - shares * savings
         peak = stays + (np.maximum(saved, gradients) if is_single else saved + gradients)
         most = float(peak.max())
@@ -273,11 +273,12 @@ class Sketch:
         forward = self._work(rows[FORWARD] + rows[STATIC] * (regathers or count == 1), samples)
         backward = self._work(rows[BACKWARD] + again, samples) * self._workload.trains
         backward += (count > 1) * costs.adding(self._gradients(rows, setting))
-        beside = np.maximum if costs.overlaps else np.add
+        beside = _overlapping if costs.overlaps else np.add
         each = beside(forward, rows["gather"] * (regathers or count == 1))
         each += beside(backward, rows["gather"] * regathers + rows["reduce"] * early)
         if places > 1:
             send = costs.send(self._narrow * samples / 2, 0, setting.grid.ranks)
+            send /= 2 if costs.overlaps else 1
             each += send * setting.interleave * (4 if places * setting.interleave > 2 else 2)
         ends = (
             self._work(rows[ONCE], samples * count) + rows["reduce"] * (not early) + rows["update"]
@@ -291,6 +292,12 @@ class Sketch:
         return max(steady, total + (count - 1) * slowest / setting.interleave * 2 / 3) + float(
             ends.max()
         )
+
+
+def _overlapping(work: Table, traffic: Table) -> Table:
+    """Neither is spread evenly over the step, so the more alike they are, the less is hidden."""
+    longer, shorter = np.maximum(work, traffic), np.minimum(work, traffic)
+    return np.asarray(longer + 0.9 * shorter * (shorter / np.maximum(longer, 1e-12)) ** 2)
 
 
 def _reduces_early(setting: Setting) -> bool:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import collections
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from meshwright.planner.costs import Costs, Effort
 from meshwright.planner.parts import Part
 from meshwright.planner.script import AFTER, BEFORE, Instruction, Piece, Script
-from meshwright.schedule.actions import FORWARD, Action, Link
+from meshwright.schedule.actions import FORWARD, SEND, Action, Link
 from meshwright.schedule.simulator import Lists, Span, simulate
 
 OPERATORS, RECOMPUTATION, TRAFFIC = "operators", "recomputation", "traffic that nothing hides"
@@ -44,11 +46,34 @@ class Timing:
         self._running = functools.cache(costs.running)
         start = self._seconds(Action(BEFORE, 0, 0))
         self.spans = []
-        for place, spans in enumerate(simulate(lists, self._seconds, start)):
+        played = (
+            self._buffered(lists, start)
+            if costs.overlaps
+            else simulate(lists, self._seconds, start)
+        )
+        for place, spans in enumerate(played):
             after, end = Action(AFTER, place, 0), spans[-1].end
             last = Span(after, end, end + self._seconds(after))
             self.spans.append([Span(Action(BEFORE, place, 0), 0, start), *spans, last])
         self.end = max(spans[-1].end for spans in self.spans)
+
+    def _buffered(self, lists: Lists, start: float) -> list[list[Span]]:
+        """Neither end of a message waits for the other, and a rank sends while it receives."""
+        talking = collections.defaultdict[tuple[str, int, int], float](float)
+        for action in itertools.chain(*lists):
+            if (link := action.link) is not None:
+                phase = link.source_phase if action.kind == SEND else link.target_phase
+                talking[phase, action.stage, action.micro_batch] += self._seconds(action) / 2
+        work = [[action for action in actions if action.link is None] for actions in lists]
+        played = simulate(work, lambda action: self._seconds(action) + talking[action[:3]], start)
+        found: list[list[Span]] = []
+        for actions, spans in zip(lists, map(iter, played), strict=True):
+            own, clock = [], start
+            for action in actions:
+                own.append(Span(action, clock, clock) if action.link else next(spans))
+                clock = own[-1].end
+            found.append(own)
+        return found
 
     def uses(self, place: int) -> dict[str, float]:
         """What the time of a place goes to, until the last place has finished."""
@@ -58,6 +83,7 @@ class Timing:
                 course = self.course(Piece(*action[:2]), self._parts[action.micro_batch])
                 for use, seconds in course.uses.items():
                     uses[use] += seconds
+                uses[TRAFFIC] += max(end - start - course.seconds, 0)
             else:
                 uses[TRAFFIC] += end - start
         uses[IDLE] = max(self.end - sum(uses.values()), 0)

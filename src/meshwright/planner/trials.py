@@ -16,7 +16,7 @@ from meshwright.planner.workload import Workload
 
 # Work is counted in nodes and actions, and not in seconds, so that the search is deterministic.
 LITTLE_WORK = 10_000
-_ROUTES = 120_000  # that may be priced before only textbook meshes are solved
+_ROUTES = 80_000  # that may be priced before only textbook meshes are solved
 # Until a mesh has an estimate, its sketch may be this much too gloomy about memory.
 _CHEAP_DOUBT, _DOUBT = 0.7, 0.95
 
@@ -76,13 +76,15 @@ class Trials:
 
     def room(self, trial: Trial) -> float:
         """The bytes that a sketch may come to."""
-        doubt = _CHEAP_DOUBT if self.arranger.work < LITTLE_WORK else _DOUBT
+        is_cheap = self.arranger.work + 4 * len(self._workload.graph.nodes) < LITTLE_WORK
+        doubt = _CHEAP_DOUBT if is_cheap else _DOUBT
         usual = min(self._fuller.values(), default=1) * doubt
         return self._workload.limit_bytes / self._fuller.get(trial, usual)
 
     def rate(self, setting: Setting) -> Rough:
         trial = Trial.of(setting)
-        return self.sketch(trial).rate(setting, self.room(trial), self.settings.may_recompute)
+        share = None if self.settings.may_recompute else 1
+        return self.sketch(trial).rate(setting, self.room(trial), share)
 
     def estimate(self, setting: Setting) -> Estimate:
         trial, rough, before = Trial.of(setting), self.rate(setting), self.arranger.estimates
@@ -91,9 +93,10 @@ class Trials:
         self._progress(f"Simulating the mesh {grid.mesh}{pipeline}")
         estimate = self.arranger.estimate(setting, rough if may_keep else None)
         self.spent[trial] = self.spent.get(trial, 0) + self.arranger.estimates - before
-        if setting.recompute == "none" or not may_keep or not estimate.fits:
-            sketched = self.sketch(trial).rate(setting, 0, False).peak_bytes
-            self._fuller[trial] = estimate.needed_bytes / max(sketched, 1)
+        # The sketch is judged at the share of the blocks that was recomputed in the end.
+        share = len(estimate.arrangement.recomputed) / max(len(estimate.chain.blocks), 1)
+        rough = self.sketch(trial).rate(setting, 0, share)
+        self._fuller[trial] = estimate.needed_bytes / max(rough.peak_bytes, 1)
         if estimate.fits:
             slower = estimate.seconds / max(rough.seconds, 1e-12)
             self.slower[trial] = min(slower, self.slower.get(trial, math.inf))

@@ -143,7 +143,11 @@ def action_lists(schedule: str | None, pipeline: Pipeline, links: tuple[Link, ..
             for other in range(int(needed) - 1, int(made) - 1, -1) if least else ():
                 if (wait := busy_for(sender, other) + busy_for(receiver, other)) < least:
                     moment, least = other, wait
-            send, turn = Action(SEND, link.source, index, link), index * len(links) + number
+            # Every other place sends first, or each would wait for the next, all along the line.
+            turn = (
+                2 * (link.source_phase != FORWARD) + sender % 2
+            ) * pipeline.micro_batches + index
+            send, turn = Action(SEND, link.source, index, link), turn * len(links) + number
             events[sender].append((moment, 0, turn, send))
             events[receiver].append((moment, 0, turn, _partner(send)))
     return [[event[-1] for event in sorted(own)] for own in events]

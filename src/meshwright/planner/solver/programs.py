@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-import highspy
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -21,6 +20,8 @@ class Outcome(NamedTuple):
 class Program:
     def __init__(self, costs: Table, integers: int = 0, most: ArrayLike = 1) -> None:
         """The first `integers` columns are whole numbers."""
+        import highspy  # most searches need no program, and every rank pays for an import
+
         self._highs: Any = highspy.Highs()  # type: ignore[no-untyped-call]
         self.set(output_flag=False)
         count = len(costs)
@@ -48,6 +49,8 @@ class Program:
 
     def run(self, start: Indices | None = None) -> Outcome:
         """`start` has the integer columns that are 1 in a known answer."""
+        import highspy
+
         if start is not None:
             self._highs.setSolution(len(start), start, np.ones(len(start)))
         self._highs.run()
