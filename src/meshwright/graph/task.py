@@ -24,6 +24,7 @@ class Batch:
     tensors: list[Tensor]
     template: Any
     dims: list[int | None]
+    given: Sequence[Tensor] = ()  # the tensors before they went to the device
 
     @classmethod
     def of(cls, batch: Any, batch_dims: Any, device: torch.device) -> Batch:
@@ -38,7 +39,7 @@ class Batch:
         dims = [0 if tensor.ndim and tensor.shape[0] == size else None for tensor in tensors]
         if batch_dims is not None:
             _apply_dims(template, batch_dims, tensors, dims)
-        return cls([upload(tensor, device) for tensor in tensors], template, dims)
+        return cls([upload(tensor, device) for tensor in tensors], template, dims, tensors)
 
     def build(self, tensors: Sequence[Tensor]) -> Any:
         return fill(self.template, tensors)

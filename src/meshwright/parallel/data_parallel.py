@@ -20,6 +20,7 @@ from meshwright.parallel.buffers import copy_from
 from meshwright.parallel.eager_model import EagerModel, megabytes
 from meshwright.parallel.gradients import Entry
 from meshwright.parallel.optimizer import hyperparameters, parameters_of
+from meshwright.structure import replace
 from meshwright.tensor.resharding import mesh_or_all
 
 
@@ -102,6 +103,7 @@ class DataParallel(EagerModel):
         copy_from(parameters, dict.fromkeys(parameters, leader), mesh, Batched(), "join")
         is_behind = progress[mesh.ranks.index(job.rank())] < progress[position]
         states = {self._key(o): o.state_dict() for o in self._optimizers if job.rank() == leader}
+        states = replace(states, torch.Tensor, torch.Tensor.cpu)  # or they would come on its card
         states = job.current().transport.gather_objects(states, "join", mesh.ranks)[position]
         if is_behind:
             self._gradients.clear()

@@ -21,9 +21,9 @@ def agree(
     own = job.current()
     if own.size == 1:
         return [news]
-    plain = [tensor for tensor in batch.tensors if not isinstance(tensor, DistTensor)]
+    plain = [tensor for tensor in batch.given if not isinstance(tensor, DistTensor)]
     # Reading a GPU's memory would make every step wait for it.
-    content = data_digest(plain) if own.device.type == "cpu" or is_new else None
+    content = data_digest(plain) if is_new or all(tensor.is_cpu for tensor in plain) else None
     claim = (signature, content), derive_seed(settings), news
     claims = own.transport.gather_objects(claim, "begin a step")
     for rank, (other_batch, other_settings, _) in enumerate(claims):
