@@ -19,6 +19,10 @@ from meshwright.layout.layout import Layout, Split
 from meshwright.layout.mesh import ProcessMesh
 from meshwright.planner.hardware import Device, Link, Preset
 
+# A step reaches these shares of the best rates: its products have other shapes and its ranks wait
+# for each other, and it writes to memory that it has not just read.
+_CPU_EFFICIENCIES = 0.9, 0.6
+
 
 def ranks_per_node(own: job.Job) -> int:
     """The largest block size at which every block of neighbouring ranks is on one host."""
@@ -66,7 +70,9 @@ def _device(own: job.Job) -> Device:
     # A processor without 16-bit instructions is very slow at them, so that square is small.
     rates = rate(products.product, 768, torch.float32), rate(products.product, 256, torch.bfloat16)
     memory = psutil.virtual_memory().total // own.hosts.count(own.hosts[own.rank])
-    return Device("cpu", memory, *rates, bandwidth, 1, 1, 1, call_seconds, 0, asynchronous=False)
+    return Device(
+        "cpu", memory, *rates, bandwidth, *_CPU_EFFICIENCIES, 1, call_seconds, 0, False, 0
+    )
 
 
 def _link(own: job.Job, mesh: ProcessMesh, axis: int) -> Link:

@@ -32,6 +32,7 @@ _DEAR = {
     **dict.fromkeys(["tanh", "erf", "sin", "cos"], 200),
     **dict.fromkeys(["_safe_softmax", "bernoulli", "rand_like", "randn_like"], 350),
 }
+_CONVOLUTION_SHARE = 0.7  # of the rate of a matrix product, on a CPU
 _UPDATE_PASSES = 7  # Adam reads four tensors and writes three
 _CALLS_PER_STEP = 4  # the copies that a step of a route makes
 _CALLS_PER_SHARD = 12  # handling a distributed parameter in the optimizer
@@ -122,6 +123,8 @@ class Costs:
         if sharded.rule.flops:
             share = sharded.work.largest / max(math.prod(sharded.work.shape), 1)
             ideal = self.at_peak(sharded.rule) * share / device.product_efficiency
+            if not self.overlaps and call.name.startswith("convolution"):
+                ideal /= _CONVOLUTION_SHARE
             # The last wave of tiles leaves half of the other units idle, on average.
             tiles = max(results[0][0].largest / _TILE, 1)
             arithmetic = ideal * (1 + (device.units - 1) / 2 / tiles)
