@@ -29,7 +29,10 @@ test-gpu: $(INSTALLED)
 	$(BIN)/pytest -m gpu
 
 benchmark: $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[benchmarks]"
 	$(BIN)/python benchmarks/step.py
+	$(BIN)/python benchmarks/pipeline.py
+	$(BIN)/python benchmarks/interfaces.py
 	$(BIN)/python benchmarks/picks.py
 	$(BIN)/python benchmarks/planning.py
 	$(BIN)/python benchmarks/step_times.py

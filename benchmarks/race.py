@@ -1,6 +1,7 @@
 """Timing contenders in turns. Each has processes of its own, which sleep while another runs."""
 
 import contextlib
+import ctypes
 import gc
 import os
 import resource
@@ -51,6 +52,7 @@ def prepare(name, contender):
 def forget():
     _steps.clear()
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def take_turn(steps):

@@ -1,6 +1,6 @@
 """Time a training step beside PyTorch's own tools: `python benchmarks/step.py [WORKLOAD ...]`.
 
-It needs `peft`, and `jax` for one Llama.
+The extras `dev` and `benchmarks` have what it needs.
 """
 
 import argparse
@@ -38,6 +38,11 @@ OURS = {
     "DataParallel": (options.ranks, contenders.our_data_parallel),
     "stage 3": (options.ranks, contenders.our_stage),
 }
+# All contenders at once would need over 30 GB.
+HEATS = (
+    ("to_static", "one process", "compiled DDP", "TP", "JAX", "default kernels"),
+    ("DataParallel", "DDP", "stage 3", "FSDP2"),
+)
 RATIOS = {
     "to_static / best": ("to_static", list(PEERS)),
     "with default kernels": ("default kernels", list(PEERS)),
@@ -75,7 +80,10 @@ races, field = {}, {n: c for n, c in (OURS | PEERS).items() if n not in options.
 with Track() as track:
     for name in options.workloads:
         entered = {n: c for n, c in field.items() if n != "JAX" or name == "llama-68m"}
-        races[name] = results = track.race(name, entered, options.turns, options.steps)
+        races[name] = results = {}
+        for heat in HEATS:
+            runners = {n: entered[n] for n in heat if n in entered}
+            results |= track.race(name, runners, options.turns, options.steps) if runners else {}
         print(name, {n: round(result.seconds * 1e3) for n, result in results.items()}, flush=True)
 
 rows = [
