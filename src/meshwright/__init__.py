@@ -37,7 +37,7 @@ from meshwright.layout.placements import DistAttr, Partial, Placement, Replicate
 from meshwright.parallel.collectives import all_reduce, gather, global_mean
 from meshwright.parallel.data_parallel import DataParallel
 from meshwright.parallel.sharded import sharded_data_parallel
-from meshwright.planner.cluster import Cluster
+from meshwright.planner.machine.cluster import Cluster
 from meshwright.planner.plan import Plan
 from meshwright.planner.strategy import Strategy
 from meshwright.report.layout_view import show_layout

@@ -4,7 +4,7 @@ import json
 import pytest
 
 import meshwright as mw
-from meshwright.planner.units import FLOPS, RATE, SIZE, TIME
+from meshwright.planner.machine.units import FLOPS, RATE, SIZE, TIME
 
 YAML = """\
 # two servers

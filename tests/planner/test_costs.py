@@ -5,7 +5,7 @@ import torch
 import meshwright as mw
 from meshwright.layout.layout import Layout, Split
 from meshwright.layout.route import route
-from meshwright.planner.costs import Costs
+from meshwright.planner.machine.costs import Costs
 from meshwright.rules.call import Call
 from meshwright.rules.choice import Sharded, rule_for
 

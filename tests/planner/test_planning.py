@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import meshwright as mw
-from meshwright.planner.candidates import candidates
-from meshwright.planner.space import Space
+from meshwright.planner.searching.candidates import candidates
+from meshwright.planner.searching.space import Space
 from meshwright.runtime import forecast
 from tests.planner.test_solver import optimum
 from tests.support import models

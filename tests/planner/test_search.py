@@ -7,9 +7,9 @@ from torch import nn
 import meshwright as mw
 from meshwright.graph.capture import capture
 from meshwright.graph.task import Batch, Task
-from meshwright.planner.candidates import candidates
-from meshwright.planner.costs import Costs
-from meshwright.planner.search import search
+from meshwright.planner.machine.costs import Costs
+from meshwright.planner.searching.candidates import candidates
+from meshwright.planner.searching.search import search
 from meshwright.planner.workload import Workload
 from tests.support import models
 from tests.support.clusters import host

@@ -27,7 +27,7 @@ def test_a_plan_and_each_of_its_alternatives_run_without_a_search():
     plan = planned(module, batches[0], gpus(3), LOSS)
     assert len(plan.alternatives) >= 2
     for each in plan, *plan.alternatives:
-        with mock.patch("meshwright.planner.search._Search", side_effect=AssertionError):
+        with mock.patch("meshwright.planner.searching.search._Search", side_effect=AssertionError):
             assert Twins(stack(3), LOSS, plan=each).train(batches).plan == each
 
 

@@ -1,7 +1,7 @@
 """Described machines, so that no test of the planner depends on a timing."""
 
 import meshwright as mw
-from meshwright.planner.hardware import Device, Link
+from meshwright.planner.machine.hardware import Device, Link
 
 
 def host(ranks, bandwidth=5e9, shares_memory=True, memory_bytes=8 << 30):

@@ -5,7 +5,7 @@ from unittest import mock
 import torch
 
 import meshwright as mw
-from meshwright.planner.candidates import Grid
+from meshwright.planner.searching.candidates import Grid
 from tests.support import models
 
 

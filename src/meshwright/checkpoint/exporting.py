@@ -27,7 +27,7 @@ from meshwright.comm import job
 from meshwright.errors import ArgumentError, CheckpointError
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import ProcessMesh
-from meshwright.planner import units
+from meshwright.planner.machine import units
 from meshwright.tensor.dist_tensor import local_in, local_of, stored_layout
 
 FILE_SIZE = "5GB"

@@ -25,7 +25,7 @@ from meshwright.comm import job
 from meshwright.errors import ArgumentError, ModelError, StorageError
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import ProcessMesh
-from meshwright.planner.space import shard_further
+from meshwright.planner.searching.space import shard_further
 from meshwright.tensor.dist_tensor import DistTensor, local_of, stored_layout
 from meshwright.tensor.modules import slots_of
 from meshwright.tensor.resharding import mesh_or_all

@@ -12,7 +12,7 @@ from meshwright.cli.reporting import reporting
 from meshwright.comm import job
 from meshwright.comm.pool import spawn
 from meshwright.planner import documents
-from meshwright.planner.cluster import Cluster
+from meshwright.planner.machine.cluster import Cluster
 
 
 @reporting()

@@ -17,10 +17,10 @@ from rich.text import Text
 from meshwright.cli import models
 from meshwright.cli.reporting import reporting
 from meshwright.errors import ClusterError
-from meshwright.planner.cluster import Cluster
 from meshwright.planner.documents import MOST_BYTES
+from meshwright.planner.machine.cluster import Cluster
+from meshwright.planner.searching.trials import Progress
 from meshwright.planner.strategy import Strategy
-from meshwright.planner.trials import Progress
 from meshwright.runtime import forecast
 
 _QUIET_SECONDS = 5  # between two lines of progress in a log

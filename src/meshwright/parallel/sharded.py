@@ -37,7 +37,7 @@ from meshwright.parallel.gradients import Entry
 from meshwright.parallel.shards import ShardedTensor
 from meshwright.parallel.state import in_layout
 from meshwright.parallel.team import ADVICE, DONE, END_OF_BACKWARD, Word
-from meshwright.planner.space import shard_further
+from meshwright.planner.searching.space import shard_further
 from meshwright.tensor.dist_tensor import from_piece, layout_of, local_of, whole
 from meshwright.tensor.resharding import mesh_or_all
 

@@ -16,7 +16,7 @@ from meshwright.comm.transfer import Batched
 from meshwright.comm.transport import aligned
 from meshwright.layout.boxes import window_offset
 from meshwright.layout.layout import Layout
-from meshwright.planner.costs import Residence
+from meshwright.planner.machine.costs import Residence
 from meshwright.tensor.dist_tensor import (
     DistTensor,
     from_piece,

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from meshwright.graph.graph import Graph
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import ProcessMesh
-from meshwright.planner.costs import Residence
+from meshwright.planner.machine.costs import Residence
 from meshwright.rules.choice import Choice, Sharded
 
 

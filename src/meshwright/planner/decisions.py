@@ -10,8 +10,8 @@ from meshwright.graph.graph import Graph
 from meshwright.layout.layout import AxisState, Layout, Split
 from meshwright.layout.mesh import ProcessMesh
 from meshwright.planner.assignment import Assignment
-from meshwright.planner.costs import Residence
-from meshwright.planner.parts import part_sizes
+from meshwright.planner.machine.costs import Residence
+from meshwright.planner.scripts.parts import part_sizes
 from meshwright.rules.choice import Carry, Choice, Cut, Option
 from meshwright.schedule.actions import Pipeline
 

@@ -14,14 +14,14 @@ import torch
 from meshwright.comm.ledger import Item, Ledger
 from meshwright.layout.route import route
 from meshwright.planner import history
-from meshwright.planner import script as names
-from meshwright.planner.candidates import Grid
 from meshwright.planner.decisions import BATCH_ROLES, Decisions
 from meshwright.planner.estimate import Estimate
-from meshwright.planner.parts import Part
 from meshwright.planner.plan import ParameterRow, Plan, Rejection, StageRow
-from meshwright.planner.script import AFTER, BEFORE, Instruction, Piece, message_of
-from meshwright.planner.timing import UPDATE, USES
+from meshwright.planner.scripts import script as names
+from meshwright.planner.scripts.parts import Part
+from meshwright.planner.scripts.script import AFTER, BEFORE, Instruction, Piece, message_of
+from meshwright.planner.scripts.timing import UPDATE, USES
+from meshwright.planner.searching.candidates import Grid
 from meshwright.report.table import bytes_text, seconds_text
 from meshwright.rules.choice import Cut, Whole
 from meshwright.schedule.actions import RECEIVE

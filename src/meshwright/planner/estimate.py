@@ -9,14 +9,14 @@ import numpy as np
 import torch
 
 from meshwright.graph.graph import Value
-from meshwright.planner import script as names
 from meshwright.planner.assignment import Assignment
 from meshwright.planner.decisions import Arrangement, Candidate, Decisions
-from meshwright.planner.memory import Profile, Usage
-from meshwright.planner.scripting import write_script
+from meshwright.planner.scripts import script as names
+from meshwright.planner.scripts.memory import Profile, Usage
+from meshwright.planner.scripts.scripting import write_script
+from meshwright.planner.scripts.timing import Timing
+from meshwright.planner.searching.space import Solved
 from meshwright.planner.solver.problem import Table
-from meshwright.planner.space import Solved
-from meshwright.planner.timing import Timing
 from meshwright.planner.workload import Workload
 from meshwright.schedule.simulator import Lists, action_lists
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from meshwright.planner.estimate import Estimate
-from meshwright.planner.memory import Bytes
-from meshwright.planner.script import AFTER, Piece
+from meshwright.planner.scripts.memory import Bytes
+from meshwright.planner.scripts.script import AFTER, Piece
 from meshwright.report.page import Bar, Sample
 
 _PLACES, _BARS, _SAMPLES = 16, 300, 200

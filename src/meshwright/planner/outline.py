@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from meshwright.graph.graph import Graph, Value
-from meshwright.planner.repeats import Repeats
+from meshwright.planner.searching.repeats import Repeats
 
 PARAMETER, FROZEN, BATCH, OTHER = "parameter", "frozen parameter", "batch", "other"
 

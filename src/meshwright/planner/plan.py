@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from meshwright.comm.ledger import Ledger
-from meshwright.planner.cluster import Cluster
 from meshwright.planner.decisions import Decisions
+from meshwright.planner.machine.cluster import Cluster
 from meshwright.planner.outline import Outline
-from meshwright.planner.script import KINDS
+from meshwright.planner.scripts.script import KINDS
 from meshwright.report import page
 from meshwright.report.page import Bar, Sample, Section
 from meshwright.report.table import bytes_text, seconds_text, table

@@ -11,10 +11,10 @@ from pydantic import BaseModel, Field
 
 from meshwright.comm.ledger import Item, Label, Ledger
 from meshwright.errors import PlanError
-from meshwright.planner.cluster import Cluster
-from meshwright.planner.cluster_file import Number
 from meshwright.planner.decisions import Decisions
 from meshwright.planner.documents import Document, Place
+from meshwright.planner.machine.cluster import Cluster
+from meshwright.planner.machine.cluster_file import Number
 from meshwright.planner.outline import Outline
 from meshwright.planner.plan import ParameterRow, Plan, Rejection, StageRow
 from meshwright.report.page import Bar, Sample

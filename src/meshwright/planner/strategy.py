@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from meshwright.errors import PlanError, StrategyError, UnknownOptionError
+from meshwright.planner.machine.units import parse_bytes
 from meshwright.planner.plan import Plan
-from meshwright.planner.units import parse_bytes
 from meshwright.schedule.actions import SCHEDULES
 
 _DEGREES = ("dp", "tp", "pp")

@@ -7,16 +7,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from meshwright.graph.graph import Graph, Value
-from meshwright.planner.census import Census
-from meshwright.planner.chain import Chain
-from meshwright.planner.costs import Costs, Residence
-from meshwright.planner.division import Division
-from meshwright.planner.factors import Factors, sample_splits
-from meshwright.planner.folding import Folded
+from meshwright.planner.machine.costs import Costs, Residence
 from meshwright.planner.outline import Outline
-from meshwright.planner.parts import Part
-from meshwright.planner.repeats import Repeats
-from meshwright.planner.stages import Homes
+from meshwright.planner.scripts.chain import Chain
+from meshwright.planner.scripts.division import Division
+from meshwright.planner.scripts.parts import Part
+from meshwright.planner.searching.census import Census
+from meshwright.planner.searching.factors import Factors, sample_splits
+from meshwright.planner.searching.folding import Folded
+from meshwright.planner.searching.repeats import Repeats
+from meshwright.planner.searching.stages import Homes
 from meshwright.planner.strategy import Strategy
 
 _USABLE = 0.9  # of a device's memory; the rest is for the allocator's gaps and the libraries

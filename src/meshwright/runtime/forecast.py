@@ -16,14 +16,14 @@ from meshwright.graph.stand_ins import CPU, AsOnGpu, hollow, standing_in
 from meshwright.graph.task import Batch, Mode, Task
 from meshwright.layout.layout import Layout
 from meshwright.parallel.optimizer import state_copies
-from meshwright.planner.candidates import annotated, candidates, mesh_for
-from meshwright.planner.cluster import Cluster
-from meshwright.planner.costs import Costs, Residence
-from meshwright.planner.following import follow
+from meshwright.planner.machine.cluster import Cluster
+from meshwright.planner.machine.costs import Costs, Residence
 from meshwright.planner.plan import Plan
-from meshwright.planner.search import search
+from meshwright.planner.searching.candidates import annotated, candidates, mesh_for
+from meshwright.planner.searching.following import follow
+from meshwright.planner.searching.search import search
+from meshwright.planner.searching.trials import Progress
 from meshwright.planner.strategy import Strategy
-from meshwright.planner.trials import Progress
 from meshwright.planner.workload import Workload
 from meshwright.runtime.precision import DTYPES
 from meshwright.runtime.to_static import check_arguments

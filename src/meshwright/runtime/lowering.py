@@ -23,9 +23,9 @@ from meshwright.kernels.substitution import substitute
 from meshwright.layout.layout import Layout, Shape
 from meshwright.layout.route import route
 from meshwright.planner.estimate import Estimate
-from meshwright.planner.parts import Part
-from meshwright.planner.reuse import in_place
-from meshwright.planner.script import AFTER, BEFORE, Buffer, Instruction, Piece, message_of
+from meshwright.planner.scripts.parts import Part
+from meshwright.planner.scripts.reuse import in_place
+from meshwright.planner.scripts.script import AFTER, BEFORE, Buffer, Instruction, Piece, message_of
 from meshwright.rules.call import Local
 from meshwright.rules.rule import aten
 from meshwright.runtime import handling

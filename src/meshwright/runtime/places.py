@@ -10,7 +10,7 @@ import numpy as np
 from meshwright.comm import job
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import STAGE_AXIS, ProcessMesh
-from meshwright.planner.costs import Residence
+from meshwright.planner.machine.costs import Residence
 
 
 class Places:

@@ -17,16 +17,16 @@ from meshwright.kernels import products
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import ProcessMesh
 from meshwright.parallel.state import Residences
-from meshwright.planner.candidates import Grid, annotated, candidates, mesh_for
-from meshwright.planner.cluster import Cluster
-from meshwright.planner.costs import Costs, Residence
 from meshwright.planner.decisions import Candidate, Decisions
 from meshwright.planner.describing import decisions_of, describe
 from meshwright.planner.estimate import Estimate
-from meshwright.planner.following import follow
+from meshwright.planner.machine.cluster import Cluster
+from meshwright.planner.machine.costs import Costs, Residence
 from meshwright.planner.plan import Plan
-from meshwright.planner.search import search
-from meshwright.planner.space import shard_further
+from meshwright.planner.searching.candidates import Grid, annotated, candidates, mesh_for
+from meshwright.planner.searching.following import follow
+from meshwright.planner.searching.search import search
+from meshwright.planner.searching.space import shard_further
 from meshwright.planner.strategy import Strategy
 from meshwright.planner.workload import Workload
 from meshwright.runtime.eager import EagerStep

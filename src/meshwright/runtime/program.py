@@ -20,7 +20,7 @@ from meshwright.parallel.state import Residences
 from meshwright.planner.decisions import Decisions
 from meshwright.planner.estimate import Estimate
 from meshwright.planner.plan import Plan
-from meshwright.planner.script import Buffer
+from meshwright.planner.scripts.script import Buffer
 from meshwright.runtime import timeline
 from meshwright.runtime.handling import Shelf
 from meshwright.runtime.lowering import Lowering, Routine

@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Iterator
 
 from meshwright.errors import StrategyError
-from meshwright.planner.candidates import Grid, Setting
-from meshwright.planner.division import MixedSamplesError
+from meshwright.planner.scripts.division import MixedSamplesError
+from meshwright.planner.searching.candidates import Grid, Setting
 from meshwright.planner.strategy import divisors
 from meshwright.planner.workload import Workload
 

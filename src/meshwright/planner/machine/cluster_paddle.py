@@ -11,9 +11,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, model_validator
 
-from meshwright.planner.cluster_file import Number
 from meshwright.planner.documents import Document
-from meshwright.planner.hardware import PRESETS, Device, Link
+from meshwright.planner.machine.cluster_file import Number
+from meshwright.planner.machine.hardware import PRESETS, Device, Link
 
 _UNLISTED_BANDWIDTH = 24  # what PaddlePaddle assumes between devices that no link joins
 _Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), Number]

@@ -18,14 +18,22 @@ from meshwright.comm.ledger import Label
 from meshwright.graph.graph import Node, Value
 from meshwright.layout.layout import Layout, Split
 from meshwright.layout.route import route
-from meshwright.planner import script as names
 from meshwright.planner.assignment import Assignment
-from meshwright.planner.blocks import Forgetting
-from meshwright.planner.chain import Chain
 from meshwright.planner.decisions import Arrangement
-from meshwright.planner.fusion import fuse
-from meshwright.planner.reuse import reuse_memory
-from meshwright.planner.script import AFTER, BEFORE, Buffer, Instruction, Piece, Script, name_of
+from meshwright.planner.scripts import script as names
+from meshwright.planner.scripts.blocks import Forgetting
+from meshwright.planner.scripts.chain import Chain
+from meshwright.planner.scripts.fusion import fuse
+from meshwright.planner.scripts.reuse import reuse_memory
+from meshwright.planner.scripts.script import (
+    AFTER,
+    BEFORE,
+    Buffer,
+    Instruction,
+    Piece,
+    Script,
+    name_of,
+)
 from meshwright.planner.workload import Workload
 from meshwright.rules.choice import Sharded, cut_of, split_of
 from meshwright.schedule.actions import BACKWARD, FORWARD, WEIGHTS, Link

@@ -17,7 +17,7 @@ from meshwright.comm.transfer import transfer
 from meshwright.kernels import products
 from meshwright.layout.layout import Layout, Split
 from meshwright.layout.mesh import ProcessMesh
-from meshwright.planner.hardware import Device, Link, Preset
+from meshwright.planner.machine.hardware import Device, Link, Preset
 
 # A step reaches these shares of the best rates: its products have other shapes and its ranks wait
 # for each other, and it writes to memory that it has not just read.

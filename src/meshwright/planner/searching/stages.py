@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from meshwright.graph.graph import Value
-from meshwright.planner.chain import Chain
+from meshwright.planner.scripts.chain import Chain
 from meshwright.planner.solver.problem import Indices, Table
 
 # The stages in which each parameter is read, and therefore held.

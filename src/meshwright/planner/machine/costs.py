@@ -16,7 +16,7 @@ from meshwright.layout.boxes import window_offset
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import ProcessMesh
 from meshwright.layout.route import Step, route
-from meshwright.planner.cluster import Cluster
+from meshwright.planner.machine.cluster import Cluster
 from meshwright.rules.choice import Sharded
 from meshwright.rules.elementwise import ignores_first_input
 from meshwright.rules.mutation import is_view

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from meshwright.graph.graph import Node, Value
-from meshwright.planner.blocks import is_dear
-from meshwright.planner.folding import Folded
+from meshwright.planner.scripts.blocks import is_dear
+from meshwright.planner.searching.folding import Folded
 from meshwright.planner.solver.problem import Table
 
 FORWARD, BACKWARD, STATIC, ONCE = "forward", "backward", "static", "once"

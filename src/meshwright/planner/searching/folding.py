@@ -10,10 +10,10 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from meshwright.graph.graph import Node, Value
-from meshwright.planner.chain import Chain
-from meshwright.planner.costs import Residence
-from meshwright.planner.factors import Factors
-from meshwright.planner.repeats import Repeats
+from meshwright.planner.machine.costs import Residence
+from meshwright.planner.scripts.chain import Chain
+from meshwright.planner.searching.factors import Factors
+from meshwright.planner.searching.repeats import Repeats
 from meshwright.rules.mutation import is_view
 
 Member = TypeVar("Member", Node, Value)

@@ -15,13 +15,13 @@ from typing import NamedTuple
 
 from meshwright.errors import MemoryLimitError, StrategyError
 from meshwright.graph.capture import without_collection
-from meshwright.planner.candidates import Grid, Setting
 from meshwright.planner.decisions import Candidate
 from meshwright.planner.describing import Standings, final_plan, too_large
 from meshwright.planner.estimate import Estimate
 from meshwright.planner.plan import Plan
-from meshwright.planner.sketch import Rough
-from meshwright.planner.trials import LITTLE_WORK, Progress, Trial, Trials
+from meshwright.planner.searching.candidates import Grid, Setting
+from meshwright.planner.searching.sketch import Rough
+from meshwright.planner.searching.trials import LITTLE_WORK, Progress, Trial, Trials
 from meshwright.planner.workload import Workload
 
 _WORTH_MIXING = 0.99  # a plan on any but the textbook meshes must win by this much

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from meshwright.graph.graph import Node
 from meshwright.layout.route import route
-from meshwright.planner.chain import Chain
 from meshwright.planner.decisions import Arrangement
-from meshwright.planner.division import Division
-from meshwright.planner.script import Buffer, Instruction
+from meshwright.planner.scripts.chain import Chain
+from meshwright.planner.scripts.division import Division
+from meshwright.planner.scripts.script import Buffer, Instruction
 
 
 class Forgetting:

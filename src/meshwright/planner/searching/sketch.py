@@ -16,14 +16,14 @@ from typing import NamedTuple
 import numpy as np
 
 from meshwright.layout.layout import Layout, Split
-from meshwright.planner.candidates import Grid, Setting
-from meshwright.planner.census import BACKWARD, FORWARD, ONCE, RECOMPUTE, STATIC
-from meshwright.planner.costs import Effort, Residence
 from meshwright.planner.decisions import BATCH_ROLES
-from meshwright.planner.folding import Wire
-from meshwright.planner.parts import Part
+from meshwright.planner.machine.costs import Effort, Residence
+from meshwright.planner.scripts.parts import Part
+from meshwright.planner.searching.candidates import Grid, Setting
+from meshwright.planner.searching.census import BACKWARD, FORWARD, ONCE, RECOMPUTE, STATIC
+from meshwright.planner.searching.folding import Wire
+from meshwright.planner.searching.space import Solved, sharding_axes
 from meshwright.planner.solver.problem import Table
-from meshwright.planner.space import Solved, sharding_axes
 from meshwright.planner.workload import Workload
 
 _WORKING_COPIES = 2  # of its largest activation, that backward holds beside what was saved

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshwright.graph.graph import Graph, Node, Value
-from meshwright.planner.division import Division
-from meshwright.planner.repeats import Repeats
+from meshwright.planner.scripts.division import Division
+from meshwright.planner.searching.repeats import Repeats
 
 
 class Chain:

@@ -10,13 +10,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from meshwright.planner.candidates import Grid, Setting
 from meshwright.planner.decisions import Arrangement, sample_axis
 from meshwright.planner.estimate import Estimate
-from meshwright.planner.sketch import Rough, Sketch, in_flight
+from meshwright.planner.searching.candidates import Grid, Setting
+from meshwright.planner.searching.sketch import Rough, Sketch, in_flight
+from meshwright.planner.searching.space import Solved, Space
+from meshwright.planner.searching.stages import Stages, follow_homes
 from meshwright.planner.solver import Line
-from meshwright.planner.space import Solved, Space
-from meshwright.planner.stages import Stages, follow_homes
 from meshwright.planner.workload import Workload
 
 _ROUNDS = 6  # of the search for the fewest recomputed blocks

@@ -12,8 +12,8 @@ from meshwright import cache
 from meshwright.comm import job
 from meshwright.errors import ClusterError
 from meshwright.kernels import products
-from meshwright.planner import calibration
-from meshwright.planner.hardware import MOST_DEVICES, Device, Link, Preset, preset_named
+from meshwright.planner.machine import calibration
+from meshwright.planner.machine.hardware import MOST_DEVICES, Device, Link, Preset, preset_named
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,8 @@ class Cluster:
     def from_file(cls, path: str | os.PathLike[str]) -> Cluster:
         """From our own file in JSON, TOML or YAML, or from PaddlePaddle's cluster JSON."""
         # The readers are slow to import, and most jobs read no file.
-        from meshwright.planner import cluster_file, cluster_paddle, documents
+        from meshwright.planner import documents
+        from meshwright.planner.machine import cluster_file, cluster_paddle
 
         document = documents.Document(path, ClusterError)
         reader = cluster_paddle if "machines" in document.table else cluster_file
@@ -79,7 +80,7 @@ class Cluster:
         documents.write(path, self.text(documents.suffix_of(path)))
 
     def text(self, suffix: str = ".yaml") -> str:
-        from meshwright.planner import cluster_file
+        from meshwright.planner.machine import cluster_file
 
         parts = Preset(self.device, self.within, self.between)
         return cluster_file.text(self.nodes, self.per_node, parts, self.shares_memory, suffix)

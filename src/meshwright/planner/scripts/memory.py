@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from meshwright.comm.distributed import PACKED_BELOW
 from meshwright.layout.layout import Layout
 from meshwright.layout.route import Step, route
-from meshwright.planner.cluster import Cluster
-from meshwright.planner.lifetimes import Lifetimes, is_alias
-from meshwright.planner.parts import Part
-from meshwright.planner.script import (
+from meshwright.planner.machine.cluster import Cluster
+from meshwright.planner.scripts.lifetimes import Lifetimes, is_alias
+from meshwright.planner.scripts.parts import Part
+from meshwright.planner.scripts.script import (
     AFTER,
     BEFORE,
     COMMUNICATION,

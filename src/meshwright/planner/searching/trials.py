@@ -6,12 +6,12 @@ import math
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-from meshwright.planner.arranging import Arranger
-from meshwright.planner.bounds import Bounds
-from meshwright.planner.candidates import Grid, Setting
 from meshwright.planner.estimate import Estimate
-from meshwright.planner.settings import Settings
-from meshwright.planner.sketch import Rough, Sketch, bubble_share
+from meshwright.planner.searching.arranging import Arranger
+from meshwright.planner.searching.bounds import Bounds
+from meshwright.planner.searching.candidates import Grid, Setting
+from meshwright.planner.searching.settings import Settings
+from meshwright.planner.searching.sketch import Rough, Sketch, bubble_share
 from meshwright.planner.workload import Workload
 
 # Work is counted in nodes and actions, and not in seconds, so that the search is deterministic.

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 
 from meshwright.comm.transfer import route_kind
-from meshwright.planner.cluster import Cluster
-from meshwright.planner.script import Buffer, Instruction
+from meshwright.planner.machine.cluster import Cluster
+from meshwright.planner.scripts.script import Buffer, Instruction
 
 # In shared memory a bucket should leave while it is still in the cache. On a network it should be
 # large enough to hide the latency.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 
-from meshwright.planner.candidates import Grid
 from meshwright.planner.decisions import Role
+from meshwright.planner.searching.candidates import Grid
 from meshwright.planner.workload import Workload
 from meshwright.rules.choice import Sharded
 from meshwright.rules.rule import Rule

@@ -8,9 +8,9 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from meshwright.planner.costs import Costs, Effort
-from meshwright.planner.parts import Part
-from meshwright.planner.script import AFTER, BEFORE, Instruction, Piece, Script
+from meshwright.planner.machine.costs import Costs, Effort
+from meshwright.planner.scripts.parts import Part
+from meshwright.planner.scripts.script import AFTER, BEFORE, Instruction, Piece, Script
 from meshwright.schedule.actions import FORWARD, SEND, Action, Link
 from meshwright.schedule.simulator import Lists, Span, simulate
 

@@ -19,8 +19,8 @@ import torch
 from meshwright.errors import StrategyError
 from meshwright.graph.graph import Graph, Node, Value
 from meshwright.layout.layout import Split
-from meshwright.planner.factors import Reach, sample_splits
-from meshwright.planner.parts import is_apart
+from meshwright.planner.scripts.parts import is_apart
+from meshwright.planner.searching.factors import Reach, sample_splits
 from meshwright.rules.choice import Cut, cut_of, split_of
 from meshwright.rules.rule import aten
 

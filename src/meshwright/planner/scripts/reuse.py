@@ -12,8 +12,8 @@ import torch
 
 from meshwright import internals
 from meshwright.internals import Operator
-from meshwright.planner.lifetimes import Lifetimes
-from meshwright.planner.script import AFTER, Buffer, Instruction, Piece, Script
+from meshwright.planner.scripts.lifetimes import Lifetimes
+from meshwright.planner.scripts.script import AFTER, Buffer, Instruction, Piece, Script
 from meshwright.rules import bodies
 from meshwright.rules.mutation import pure_variant
 from meshwright.rules.rule import aten

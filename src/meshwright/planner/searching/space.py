@@ -14,11 +14,11 @@ from meshwright.graph.graph import Node, Value
 from meshwright.layout.layout import AxisState, Layout, Split
 from meshwright.layout.mesh import ProcessMesh
 from meshwright.planner.assignment import Assignment
-from meshwright.planner.costs import Residence
 from meshwright.planner.decisions import BATCH_ROLES, Candidate, Role, sample_axis
-from meshwright.planner.factors import sample_splits
-from meshwright.planner.folding import RESULTS, STORED, End, Wire
-from meshwright.planner.parts import respects
+from meshwright.planner.machine.costs import Residence
+from meshwright.planner.scripts.parts import respects
+from meshwright.planner.searching.factors import sample_splits
+from meshwright.planner.searching.folding import RESULTS, STORED, End, Wire
 from meshwright.planner.solver import Line, Problem, Walk, solve
 from meshwright.planner.solver.problem import Picks, Table
 from meshwright.planner.workload import Workload

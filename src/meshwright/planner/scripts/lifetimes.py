@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from meshwright.planner.script import AFTER, Buffer, Instruction, Piece, Script
+from meshwright.planner.scripts.script import AFTER, Buffer, Instruction, Piece, Script
 from meshwright.rules.mutation import is_view
 
 # Views that show each element of their base exactly once.

@@ -10,8 +10,8 @@ import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, PlainSerializer
 
 from meshwright.planner.documents import Document
-from meshwright.planner.hardware import MOST_DEVICES, Device, Link, Preset, preset_named
-from meshwright.planner.units import FLOPS, RATE, SIZE, TIME, Unit
+from meshwright.planner.machine.hardware import MOST_DEVICES, Device, Link, Preset, preset_named
+from meshwright.planner.machine.units import FLOPS, RATE, SIZE, TIME, Unit
 
 
 def _not_a_truth_value(value: Any) -> Any:

@@ -6,12 +6,12 @@ import dataclasses
 
 from meshwright.errors import MemoryLimitError, PlanError
 from meshwright.layout.layout import Layout
-from meshwright.planner.costs import Residence
 from meshwright.planner.describing import too_large
 from meshwright.planner.estimate import Estimate
+from meshwright.planner.machine.costs import Residence
 from meshwright.planner.plan import Plan
-from meshwright.planner.search import Found, search
-from meshwright.planner.space import on_mesh
+from meshwright.planner.searching.search import Found, search
+from meshwright.planner.searching.space import on_mesh
 from meshwright.planner.workload import Workload
 
 _SHOWN = 4  # differences

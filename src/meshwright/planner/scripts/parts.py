@@ -8,7 +8,7 @@ import functools
 from typing import Any
 
 from meshwright.layout.layout import AxisState, Layout, Shape, Split, share
-from meshwright.planner.script import Buffer
+from meshwright.planner.scripts.script import Buffer
 from meshwright.rules import bodies
 from meshwright.rules.call import Local, Operand
 from meshwright.rules.choice import Cut, Option, Sharded, split_of

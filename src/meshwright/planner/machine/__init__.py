@@ -1,0 +1,1 @@
+"""The cluster: its description, its measurement, and what work costs on it."""

@@ -1,0 +1,1 @@
+"""Which plans there are, and finding the best of them."""
