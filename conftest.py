@@ -1,8 +1,10 @@
 """Groups of real ranks, started once and shared by all tests."""
 
+import collections
 import contextlib
 import itertools
 import os
+import random
 import subprocess
 
 import pytest
@@ -89,6 +91,26 @@ def pytest_configure(config):
     """All tests but those of `make test-gpu` are written for CPU ranks."""
     if config.option.markexpr != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test's grid of cases, `make test` runs few that show every value of every parameter.
+
+    The other combinations are `long`.
+    """
+    grids = collections.defaultdict(list)
+    for item in items:
+        if hasattr(item, "callspec") and not item.get_closest_marker("long"):
+            grids[item.nodeid.partition("[")[0]].append(item)
+    for name, cases in grids.items():
+        random.Random(name).shuffle(cases)
+        values = {case: {(k, repr(v)) for k, v in case.callspec.params.items()} for case in cases}
+        unseen = set().union(*values.values())
+        while unseen:
+            unseen -= values.pop(max(values, key=lambda case: len(values[case] & unseen)))
+        for case in values:
+            case.add_marker(pytest.mark.long)
 
 
 def pytest_runtest_setup(item):

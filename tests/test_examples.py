@@ -33,6 +33,7 @@ def test_every_launcher_gives_the_same_losses():
     assert losses[1:] == [pytest.approx(losses[0], abs=1e-3)] * 2
 
 
+@pytest.mark.long
 def test_fine_tuning_lowers_the_held_out_loss(tmp_path):
     text = tmp_path / "text.txt"
     text.write_text(
@@ -59,6 +60,7 @@ def test_fine_tuning_resumes_by_itself_and_exports(tmp_path):
     assert generate("The", max_new_tokens=2)[0]["generated_text"].startswith("The")
 
 
+@pytest.mark.long
 def test_the_experts_learn_as_in_one_process():
     losses = [
         [
@@ -71,6 +73,7 @@ def test_the_experts_learn_as_in_one_process():
     assert losses[1] == pytest.approx(losses[0], abs=2e-3)
 
 
+@pytest.mark.long
 def test_the_sharded_resnet_evaluates_and_reports_its_traffic():
     result = run("meshwright", EXAMPLES / "resnet_sharded.py", "--epochs=1", "--images=32")
     assert result.returncode == 0, result.stderr

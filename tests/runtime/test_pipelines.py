@@ -35,9 +35,8 @@ def test_a_real_model_matches_under_every_schedule(name, schedule):
     assert len(plan.stages) == (4 if schedule == "interleaved" else 2)
 
 
-@pytest.mark.parametrize(
-    "name", ["gpt2", *(pytest.param(n, marks=pytest.mark.long) for n in TRANSFORMERS[1:])]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("name", TRANSFORMERS)
 def test_eight_ranks_match_with_everything_at_once(name):
     def train():
         pins = {"dp": 2, "tp": 2, "pp": 2, "sharding": 3, "recompute": "full", "micro_batches": 2}
@@ -104,7 +103,7 @@ def tokens(*sizes):
     return [(given, labels.masked_fill(labels < 4, -100)) for given, labels in drawn]
 
 
-@on_ranks(4, transports=BOTH)
+@on_ranks(4, transports=[pytest.param("auto", marks=pytest.mark.long), "gloo"])
 def test_every_two_fields_of_a_strategy_work_together():
     (batch,) = tokens((13, 3))
     for pins in pairwise(FIELDS):

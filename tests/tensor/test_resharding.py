@@ -77,7 +77,7 @@ def test_values_and_gradients_survive_any_pair_of_layouts():
         assert tensor.grad.process_mesh == source.mesh
 
 
-@on_ranks(6, transports=BOTH)
+@on_ranks(6, transports=["auto", pytest.param("gloo", marks=pytest.mark.long)])
 def test_awkward_layouts_keep_the_global_value():
     value = -torch.arange(1.0, 16).view(5, 3)
     four, odd = mw.ProcessMesh([0, 1, 2, 3]), mw.ProcessMesh([[2, 4, 5], [0, 1, 3]])

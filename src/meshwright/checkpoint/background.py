@@ -69,6 +69,7 @@ def submit(work: Callable[[Transport], None]) -> Saving:
             future.set_exception(failure)
         else:
             future.set_result(None)
+        del future  # the error's traceback may keep this frame until the next collection
 
     _running.append(executor.submit(run))
     return future
