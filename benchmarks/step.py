@@ -98,7 +98,13 @@ for name, results in races.items():
     share = product_flops(name) / static.seconds / rate
     figures = (f"{ratio(results, *pair):.2f}" for pair in RATIOS.values())
     rows.append(
-        [name, *figures, f"{share:.0%}", statistics.median(static.faults), static.plan.summary]
+        [
+            name,
+            *figures,
+            f"{share:.0%}",
+            round(statistics.median(static.faults)),
+            static.plan.summary,
+        ]
     )
 exact = [results for name, results in races.items() if WORKLOADS[name].precision is None]
 if exact:
