@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import gc
 import random
 import weakref
 
@@ -254,6 +255,9 @@ def test_ranks_out_of_step_get_an_error_that_names_join(stage, skipped):
             if not skips:
                 optimizer.step()
             optimizer.zero_grad()
+    # A model that is out of step would be reported again in the next test on these ranks.
+    del model, optimizer, loss
+    gc.collect()
 
 
 @every_stage
