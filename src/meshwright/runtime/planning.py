@@ -122,7 +122,7 @@ class Planning:
             }
             self._place(decisions.candidate, decisions.splits_batch, planned, use_windows=True)
             self.plan, self.placed_by, self._made_for = plan, decisions, mode
-        return Program(captured, estimate, decisions, plan, self.places)
+        return Program(captured, estimate, plan, self.places)
 
     def _workload(
         self, graph: Graph, mesh: ProcessMesh, moves: bool, accumulates: bool

@@ -17,7 +17,6 @@ from meshwright.graph.listing import Listing, compile_function
 from meshwright.graph.task import Batch
 from meshwright.kernels import products
 from meshwright.parallel.state import Residences
-from meshwright.planner.decisions import Decisions
 from meshwright.planner.estimate import Estimate
 from meshwright.planner.plan import Plan
 from meshwright.planner.scripts.script import Buffer
@@ -57,11 +56,10 @@ class Program:
         self,
         captured: Captured,
         estimate: Estimate,
-        decisions: Decisions,
         plan: Plan,
         places: Places,
     ) -> None:
-        self.captured, self.decisions, self.plan, self.steps = captured, decisions, plan, 0
+        self.captured, self.plan, self.steps = captured, plan, 0
         self._places, graph, script = places, captured.graph, estimate.script
         check(estimate.lists, list(script.links))
         allocator.expect(_HEAP_SLACK * (plan.peak_bytes or 0))
