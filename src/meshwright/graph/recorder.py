@@ -28,7 +28,7 @@ from meshwright.rules.mutation import is_view, pure_variant, run_pure, write_bac
 from meshwright.rules.rule import Rule, aten
 from meshwright.source_lines import blame
 from meshwright.structure import find_arguments, map_arguments
-from meshwright.tensor.operation import fake_like
+from meshwright.tensor.inference import fake_like
 
 TRACING_SEED = 0x6D657368  # no script chooses this one, so a change of seed shows
 MOST_OPERATORS = 100_000

@@ -33,8 +33,9 @@ from meshwright.tensor.dist_tensor import (
     wrap,
 )
 from meshwright.tensor.gathered import run_gathered, store
+from meshwright.tensor.inference import describe
 from meshwright.tensor.lists import is_list_operator, run_lists
-from meshwright.tensor.operation import Operation, Runner, common_mesh, describe
+from meshwright.tensor.operation import Operation, Runner, common_mesh
 from meshwright.tensor.selection import cheapest, keeping
 
 Handler = Callable[[Sequence[Any], dict[str, Any]], Any]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,8 +27,6 @@ from meshwright.tensor.piece import Origin, Piece, spec_of
 
 Runner = Callable[[list[Tensor], Sequence[Any], dict[str, Any]], Any]
 
-_PLAIN = {"mm", "bmm", "addmm", "sum", "cat", "embedding", "_softmax", "_safe_softmax", "bernoulli"}
-
 
 def common_mesh(operator: Operator, tensors: Sequence[Tensor]) -> ProcessMesh:
     meshes = list(dict.fromkeys(t.process_mesh for t in tensors if isinstance(t, DistTensor)))
@@ -41,48 +37,6 @@ def common_mesh(operator: Operator, tensors: Sequence[Tensor]) -> ProcessMesh:
             "Move one of them first, with mw.reshard(tensor, mesh, placements)."
         )
     return meshes[0]
-
-
-_fake_mode = functools.cache(internals.quiet_fake_mode)
-
-
-def fake_like(tensor: Tensor, device: str | None = None) -> Tensor:
-    """Under a fake mode or on the meta device, a tensor with the same global sizes and no data."""
-    shape, strides, offset = tensor.shape, tensor.stride(), int(tensor.storage_offset())
-    if not offset:
-        return torch.empty_strided(
-            shape, strides, dtype=tensor.dtype, device=device or tensor.device
-        )
-    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    memory = torch.empty(offset + max(span, 0), dtype=tensor.dtype, device=device or tensor.device)
-    return memory.as_strided(shape, strides, offset)
-
-
-@functools.cache
-def _is_alike_on_all_devices(operator: Operator) -> bool:
-    """For these the meta device tells the sizes, several times as fast as a fake mode."""
-    is_plain = operator.overloadpacket.__name__ in _PLAIN or torch.Tag.pointwise in operator.tags
-    takes_device = any(parameter.name == "device" for parameter in internals.parameters(operator))
-    return (is_plain or is_view(operator)) and operator.namespace == "aten" and not takes_device
-
-
-def describe(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
-    """The call with the shapes of its results, or None if only running it can tell them."""
-    if any(
-        t.layout != torch.strided or t.is_nested for t in find_arguments((args, kwargs), Tensor)
-    ):
-        return None
-    try:
-        device = "meta" if _is_alike_on_all_devices(operator) else None
-        with contextlib.nullcontext() if device else _fake_mode():
-            hollow = functools.partial(fake_like, device=device)
-            fake_args, fake_kwargs = map_arguments((args, kwargs), Tensor, hollow)
-            result = operator(*fake_args, **fake_kwargs)
-    except Exception:  # if the arguments are wrong, the real call will say so, and better
-        return None
-    results = result if isinstance(result, list | tuple) else [result]
-    plain = all(r is None or (isinstance(r, Tensor) and r.layout == torch.strided) for r in results)
-    return Call(operator, args, kwargs, result) if plain else None
 
 
 def agreed_seed(mesh: ProcessMesh, generator: torch.Generator | None) -> int:

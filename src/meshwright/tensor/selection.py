@@ -12,6 +12,8 @@ from meshwright.rules.choice import Carry, Cut, Option, Sharded, carries, cut_of
 from meshwright.rules.mutation import is_view
 from meshwright.rules.rule import Rule
 
+_SWELLING = 4
+
 
 def cheapest(rule: Rule, mesh: ProcessMesh, given: Sequence[Layout]) -> Sharded:
     """The choice for inputs that arrive in the layouts `given`."""
@@ -28,14 +30,21 @@ def _options(rule: Rule, given: Sequence[Layout], axis: int) -> list[Option]:
         if isinstance(state, Split)
     ]
     options: list[Option] = [cut for cut in cuts if cut]
-    if None in cuts:
-        # Moving the split to another label is cheaper than gathering.
+    # Moving the split to another label is cheaper than gathering, or than a swollen partial.
+    if None in cuts or (cuts and _swells(rule)):
         options += [
             Cut(label, 1, rule.sizes[label]) for label in rule.labels if rule.sizes[label] > 1
         ]
     if not cuts:
         options += [carry for carry in carries(rule) if _is_worth(rule, carry, states)]
     return [*dict.fromkeys(options), None]
+
+
+def _swells(rule: Rule) -> bool:
+    """Whether a reduction scatters little data into a large result, as an embedding's gradient."""
+    call = rule.call
+    is_larger = call.output.numel > _SWELLING * sum(operand.numel for operand in call.inputs)
+    return is_larger and bool(rule.reduced) and not rule.flops
 
 
 def _is_worth(rule: Rule, carry: Carry, states: Sequence[object]) -> bool:
@@ -55,7 +64,7 @@ def _cost(sharded: Sharded, given: Sequence[Layout]) -> tuple[bool, float]:
         for step in route(source, target)
         if step.kind != "local"
     ]
-    if not steps:
+    if not steps and not _swells(sharded.rule):
         return False, 0
     moved = sum(step.received * operand.dtype.itemsize for step, operand in steps)
     # Reductions that the results still owe will have to move too.
