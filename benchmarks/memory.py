@@ -3,7 +3,9 @@
 import ctypes
 import functools
 import gc
+import re
 import threading
+from pathlib import Path
 
 import contenders
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -29,11 +31,17 @@ def allocated():
     return values[4] + values[7]  # hblkhd and uordblks
 
 
+def shared():
+    """This process's part of the shared memory that it maps, by the kernel's count."""
+    counts = Path("/proc/self/smaps_rollup").read_text()
+    return 1024 * int(re.search(r"Pss_Shmem:\s*(\d+)", counts)[1])
+
+
 def measure(contender):
     """Just after an update, with the gradients still there; and at the peak of a steady step."""
     contender(*WARM_UP.build())()
     gc.collect()
-    start = allocated()
+    start = allocated() + shared()
     model, batch = WORKLOAD.build()
     count = sum(parameter.numel() for parameter in model.parameters())
     step = contender(model, batch)
@@ -50,6 +58,7 @@ def measure(contender):
         step()
     is_over.set()
     sampler.join()
+    start -= shared()
     return (states[-1] - start) / count, (max(samples) - start) / count
 
 

@@ -524,15 +524,15 @@ def test_a_deep_copy_of_a_sharded_module_is_a_plain_one(stage):
         assert_close(along([0, 1])(copied, 0), along([0, 1])(both.reference, 0))
 
 
-@on_ranks(2, transports=BOTH)
+@on_ranks(2, transports=["gloo"])
 def test_stage_three_gathers_in_bounded_units_and_frees_them():
     module, alive = mlp(*[64] * 13), []
     unit = 2 * module[0].weight.nbytes
     model, _ = wrap(module, 3, size=unit / 2**20)
     lend = model.lend
 
-    def noting(index, precision):
-        value = lend(index, precision)
+    def noting(*arguments):
+        value = lend(*arguments)
         alive.append((weakref.ref(value.untyped_storage()), value.nbytes))
         held = {id(storage()): size for storage, size in alive if storage() is not None}
         assert sum(held.values()) <= 2 * unit + 12 * module[0].bias.nbytes

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from meshwright import internals
 from meshwright.comm.ledger import labels
@@ -23,15 +24,29 @@ class Want(NamedTuple):
     low_precision: torch.dtype | None = None
 
 
+class Needs(NamedTuple):
+    """What a rank's fetcher says in a round."""
+
+    wanted: list[Want]
+    writes: int  # since the ranks last agreed
+    reads: bool
+
+
 class Fetcher:
     """Neighbouring parameters form a unit of at most `unit_bytes`, which is gathered as one.
 
     With `wholes`, each rank keeps every parameter, and gathers it again after it was written to.
-    Without, it holds the unit in use and the next one.
+    Without, it holds the unit in use and the next one. Within a pass, a parameter that has one of
+    the `windows` is read there, and not gathered.
     """
 
     def __init__(
-        self, entries: Sequence[Entry], team: Team, unit_bytes: float, wholes: Sequence[Tensor]
+        self,
+        entries: Sequence[Entry],
+        team: Team,
+        unit_bytes: float,
+        wholes: Sequence[Tensor],
+        windows: Sequence[Tensor | None],
     ) -> None:
         self._entries, self._team, self._wholes = entries, team, wholes
         self._pieces: list[Piece] = [vars(entry.parameter)["piece"] for entry in entries]
@@ -52,12 +67,25 @@ class Fetcher:
         self._held: dict[Want, Callable[[], list[Tensor]]] = {}
         self._seen = [piece.writes[0] for piece in self._pieces]
         self._gather = Batched()
+        # What autograd saves is known by its storage, so each needs one of its own.
+        self._windows = [None if each is None else from_dlpack(each) for each in windows]
+        self._agreed = [-1] * len(entries)  # the writes that all ranks are known to have made
+        self._asks_to_agree = False
+        self._copies: list[tuple[int, Tensor]] = []
 
     def _is_stale(self, index: int) -> bool:
         return self._seen[index] != self._pieces[index].writes[0]
 
-    def lend(self, index: int, low_precision: torch.dtype | None, direction: int) -> Tensor:
-        """A parameter, whole. `direction` is 1, -1 or 0: which neighbour to fetch ahead."""
+    def lend(
+        self, index: int, low_precision: torch.dtype | None, direction: int, only_reads: bool
+    ) -> Tensor:
+        """A parameter, whole. `direction` is 1 in forward, -1 in backward and else 0.
+
+        With `only_reads`, the borrower neither writes to it nor keeps it beyond the pass.
+        """
+        # A pass ends with a meeting. Outside one, a rank that is ahead might write meanwhile.
+        if direction and (window := self._windows[index]) is not None:
+            return self._read(index, window, _travelling(window, low_precision), only_reads)
         if self._wholes:
             if self._is_stale(index):
                 self.refresh()
@@ -76,6 +104,40 @@ class Fetcher:
         self._ask([want for want in needed if want not in self._held])
         return self._held[needed[0]]()[position]
 
+    def _read(self, index: int, window: Tensor, dtype: torch.dtype, only_reads: bool) -> Tensor:
+        if self._agreed[index] != self._pieces[index].writes[0]:
+            self._asks_to_agree = True
+            try:
+                self._team.round()
+            finally:
+                self._asks_to_agree = False
+        if only_reads:
+            return window.to(dtype)
+        copy = window.to(dtype, copy=True).data
+        # It shares the copy's count of writes, and not its memory.
+        self._copies.append((index, counter := copy.detach()))
+        counter.data = copy.new_empty(0)
+        return copy
+
+    def abandon(self) -> None:
+        """The pass has raised already, and its writes need no second report."""
+        self._copies = []
+
+    def news(self) -> Needs:
+        writes = sum(piece.writes[0] for piece in self._pieces) - sum(self._agreed)
+        return Needs(self.wanted, writes, self._asks_to_agree or bool(self.wanted))
+
+    def agree(self, needs: Sequence[Needs]) -> None:
+        """Shards are put together only when all ranks have made the same writes."""
+        is_agreed = len({each.writes for each in needs}) == 1
+        if is_agreed or any(each.reads for each in needs):
+            self._agreed = [piece.writes[0] for piece in self._pieces]
+            if not is_agreed:
+                raise ModelError(
+                    "The ranks have made different numbers of writes to the sharded parameters.\n"
+                    "Write on all ranks alike. Inside join(), leave it to the optimizer."
+                )
+
     def refresh(self) -> None:
         """Bring the whole copies up to date, if there are any."""
         self._ask(self._stale_units())
@@ -89,14 +151,17 @@ class Fetcher:
         return list(dict.fromkeys(Want(self._places[index][0]) for index in stale))
 
     def release(self, wants: Iterable[Want] | None = None) -> None:
-        for want in list(self._held) if wants is None else wants:
-            values = self._held.pop(want)()  # a gather that is under way must end first
-            for index, value in zip(self._units[want.unit], values, strict=True):
-                if internals.version(value):
-                    raise ModelError(
-                        f"A write to a view of {self._entries[index].name} reached a gathered copy "
-                        "alone.\nWrite to the parameter itself, as in weight[0] = 0, on all ranks."
-                    )
+        lent: list[tuple[int, Tensor]] = []
+        if wants is None:
+            wants, lent, self._copies = list(self._held), self._copies, []
+        for want in wants:  # a gather that is under way must end first
+            lent += zip(self._units[want.unit], self._held.pop(want)(), strict=True)
+        for index, value in lent:
+            if internals.version(value):
+                raise ModelError(
+                    f"A write to a view of {self._entries[index].name} reached a gathered copy "
+                    "alone.\nWrite to the parameter itself, as in weight[0] = 0, on all ranks."
+                )
 
     def _ask(self, wants: list[Want]) -> None:
         if wants:
@@ -147,7 +212,10 @@ def _group(entries: Sequence[Entry], indices: Sequence[int], limit: float) -> li
 
 def _change(piece: Piece, low_precision: torch.dtype | None) -> Change:
     local, layout = piece.local, piece.spec.layout
-    # Autocast would lower a matrix anyway. Vectors, such as a norm's gains, stay precise.
-    if low_precision and local.ndim > 1 and local.dtype == torch.float32:
-        local = local.to(low_precision)
-    return local, layout, layout.replicated()
+    return local.to(_travelling(local, low_precision)), layout, layout.replicated()
+
+
+def _travelling(tensor: Tensor, low_precision: torch.dtype | None) -> torch.dtype:
+    """Autocast would lower a matrix anyway. Vectors, such as a norm's gains, stay precise."""
+    is_lowered = tensor.ndim > 1 and tensor.dtype == torch.float32
+    return low_precision if low_precision and is_lowered else tensor.dtype

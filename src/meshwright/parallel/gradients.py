@@ -15,14 +15,15 @@ import torch
 from torch import Tensor
 
 from meshwright import internals
+from meshwright.comm import job
 from meshwright.comm.ledger import labels
 from meshwright.comm.transfer import Batched
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import ProcessMesh
-from meshwright.parallel.collectives import joined_rows
 from meshwright.parallel.optimizer import add_gradient
+from meshwright.parallel.rows import FEW, average_rows_, filled_rows, sparse_mean
 from meshwright.parallel.team import Team
-from meshwright.tensor.dist_tensor import layout_of
+from meshwright.tensor.dist_tensor import layout_of, local_in
 
 
 @dataclass(eq=False)
@@ -39,7 +40,7 @@ class Entry:
 
 
 class Offer(NamedTuple):
-    dense: frozenset[int]
+    dense: dict[int, float]  # at most what share of each one's rows is not zero
     sparse: dict[int, int]  # how many indices each has
     goes_on: bool  # the gradients of the last pass were not cleared
 
@@ -53,6 +54,7 @@ class Gradients:
         self.is_syncing = True
         self.is_open = False  # some rank has offered a gradient in this pass
         self._ready: set[int] = set()
+        self._rows: dict[int, tuple[tuple[int, int], Tensor | None]] = {}
         self._unoffered = self._outstanding = 0.0
         self._flying: list[tuple[list[int], Callable[[], list[Tensor]]]] = []
         self._averaged: dict[int, Tensor] = {}
@@ -60,6 +62,10 @@ class Gradients:
         self._delivered: list[tuple[int, int]] = []
         self._goes_on: bool | None = None
         self._reduce = Batched()
+        # In shared memory, a reduction to shards takes no longer than the search would.
+        is_sharded = any(entry.leaf is not entry.parameter for entry in entries)
+        is_cheap = is_sharded and job.current().transport.shares_memory
+        self._seeks_rows = mesh.size() > 1 and not is_cheap
         self._watch()
 
     def _watch(self) -> None:
@@ -89,6 +95,7 @@ class Gradients:
 
     def _after(self, index: int, leaf: Tensor) -> None:
         self._ready.add(index)
+        self._rows.pop(index, None)
         if not self.is_syncing:
             return
         self._team.enter_backward()
@@ -108,7 +115,19 @@ class Gradients:
             return None
         held = {i: g for i in self._ready if (g := self.entries[i].leaf.grad) is not None}
         sparse = {i: g.sparse_dim() for i, g in held.items() if g.is_sparse}
-        return Offer(frozenset(held.keys() - sparse.keys()), sparse, bool(self._goes_on))
+        dense = {
+            i: 1 if (rows := self._filled(i, g)) is None else len(rows) / len(g)
+            for i, g in held.items()
+            if not g.is_sparse
+        }
+        return Offer(dense, sparse, bool(self._goes_on))
+
+    def _filled(self, index: int, gradient: Tensor) -> Tensor | None:
+        """A gradient may be offered in many rounds, and a hook may change it between them."""
+        mark = id(gradient), internals.version(gradient)
+        if index not in self._rows or self._rows[index][0] != mark:
+            self._rows[index] = mark, filled_rows(gradient) if self._seeks_rows else None
+        return self._rows[index][1]
 
     def reduce(
         self, offers: Sequence[Offer | None], waiting: Sequence[bool], is_done: bool
@@ -126,7 +145,11 @@ class Gradients:
                 self.clear()  # as the ranks that still train have done
         for offer, waits in zip(offers, waiting, strict=True):
             if not waits:
-                dense &= offer.dense if offer else set()
+                dense.intersection_update(offer.dense if offer else ())
+        for index in sorted(dense):
+            if sum(offer.dense.get(index, index in offer.sparse) for offer in given) < FEW:
+                dense.remove(index)
+                self._average_rows(index)
         if dense:
             self._land()
             self._start(sorted(dense))
@@ -134,6 +157,7 @@ class Gradients:
             self._average_sparse(index, sparse[index])
 
     def clear(self) -> None:
+        self._rows.clear()
         for entry in self.entries:
             entry.parameter.grad = entry.leaf.grad = None
 
@@ -141,15 +165,17 @@ class Gradients:
         leaf = self.entries[index].leaf
         gradient, leaf.grad = leaf.grad, None
         self._ready.discard(index)
+        self._rows.pop(index, None)
         return None if gradient is None else gradient.detach()
+
+    def _take_dense(self, index: int) -> Tensor:
+        leaf, gradient = self.entries[index].leaf, self._take(index)
+        return leaf.new_zeros(leaf.shape) if gradient is None else gradient.to_dense()
 
     def _start(self, indices: list[int]) -> None:
         changes = []
         for index in indices:
-            entry, gradient = self.entries[index], self._take(index)
-            local = (
-                entry.leaf.new_zeros(entry.leaf.shape) if gradient is None else gradient.to_dense()
-            )
+            entry, local = self.entries[index], self._take_dense(index)
             terms = Layout(self._mesh, local.shape, ["sum"] * self._mesh.ndim)
             changes.append((local, terms, layout_of(entry.parameter, self._mesh)))
         names = labels([self.entries[index].name for index in indices], "gradients")
@@ -175,11 +201,15 @@ class Gradients:
             gradient = gradient.to_sparse(dims).coalesce()
             places, values = gradient.indices().t(), gradient.values()
         (label,) = labels([entry.name], "gradients")
-        places, values = (joined_rows(rows, self._mesh, label)[0] for rows in (places, values))
-        mean = torch.sparse_coo_tensor(
-            places.t(), values / self._mesh.size(), shape, check_invariants=False
-        )
-        self._keep(index, mean.coalesce())
+        self._keep(index, sparse_mean(places, values, shape, self._mesh, label))
+
+    def _average_rows(self, index: int) -> None:
+        entry, (_, rows) = self.entries[index], self._rows.get(index, (None, None))
+        table = self._take_dense(index)
+        if rows is None:  # it offered none, but may hold the gradient of earlier passes
+            rows = table.any(1).nonzero().flatten()
+        mean = average_rows_(table, rows, self._mesh, *labels([entry.name], "gradients"))
+        self._keep(index, local_in(mean, layout_of(entry.parameter, self._mesh)))
 
     def finish(self) -> set[int]:
         """Hand the means to the parameters. Returns those that every rank in the pass used."""
@@ -196,6 +226,7 @@ class Gradients:
         """After an error: different steps are never averaged."""
         self._land()
         self._averaged, self._used, self._goes_on, self.is_open = {}, {}, None, False
+        self._rows.clear()
 
 
 def _weakly(method: Callable[..., None], index: int) -> Callable[[Tensor], None]:

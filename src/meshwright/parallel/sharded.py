@@ -37,6 +37,8 @@ from meshwright.parallel.gradients import Entry
 from meshwright.parallel.shards import ShardedTensor
 from meshwright.parallel.state import in_layout
 from meshwright.parallel.team import ADVICE, DONE, END_OF_BACKWARD, Word
+from meshwright.parallel.windows import open_windows, shard_within
+from meshwright.planner.machine.costs import Residence
 from meshwright.planner.searching.space import shard_further
 from meshwright.tensor.dist_tensor import from_piece, layout_of, local_of, whole
 from meshwright.tensor.resharding import mesh_or_all
@@ -111,15 +113,17 @@ class ShardedModel(EagerModel):
                     "happens to a shard.\nUse register_hook, or a hook of the optimizer."
                 )
         wholes = [whole(parameter).contiguous() for _, parameter in named] if stage < 3 else []
+        opened = open_windows([(p, self._residence(p)) for _, p in named]) if stage == 3 else {}
+        windows = [opened.get(id(parameter)) for _, parameter in named]
         entries = [
             Entry(
                 name,
                 parameter,
-                self._shard(position, parameter, wholes[position] if wholes else None),
+                self._shard(at, parameter, wholes[at] if wholes else None, windows[at]),
             )
-            for position, (name, parameter) in enumerate(named)
+            for at, (name, parameter) in enumerate(named)
         ]
-        self._fetcher = Fetcher(entries, self._team, unit_bytes, wholes)
+        self._fetcher = Fetcher(entries, self._team, unit_bytes, wholes, windows)
         self._start(entries, (unit_bytes, 0))
         # Hooks on the module itself, so that its own methods, such as `generate`, work too.
         module.register_forward_pre_hook(_hook(self._enter_forward, module), prepend=True)
@@ -137,16 +141,24 @@ class ShardedModel(EagerModel):
                     "Make it a part of the module."
                 )
 
-    def _shard(self, position: int, parameter: Tensor, copy: Tensor | None) -> Tensor:
+    def _residence(self, parameter: Tensor) -> Residence:
+        everywhere = Layout(self.process_mesh, parameter.shape)
+        return Residence(shard_further(everywhere, [self.process_mesh.ndim - 1]), everywhere)
+
+    def _shard(
+        self, position: int, parameter: Tensor, copy: Tensor | None, window: Tensor | None
+    ) -> Tensor:
         """Turn a parameter into its shard, and return a leaf without data for its gradient."""
-        mesh = self.process_mesh
-        layout = shard_further(Layout(mesh, parameter.shape), [mesh.ndim - 1])
+        mesh, at = self.process_mesh, self._residence(parameter)
+        layout = at.stored
         leaf = local_of(parameter).new_empty(()).expand(parameter.shape)
         if leaf.is_floating_point() or leaf.is_complex():
             leaf.requires_grad_()
         for hook in internals.take_gradient_hooks(parameter):
             leaf.register_hook(hook)
-        shard = in_layout(parameter, layout)
+        shard = (
+            in_layout(parameter, layout) if window is None else shard_within(window, parameter, at)
+        )
         if copy is not None:  # the shard is a part of the whole copy
             spans = layout.spans(mesh.coordinate(job.rank()) or ())
             for dim, size in enumerate(layout.shape):
@@ -162,11 +174,18 @@ class ShardedModel(EagerModel):
         vars(parameter).update(lender=self, position=position, has_own_hook=True)
         return leaf
 
-    def lend(self, index: int, low_precision: torch.dtype | None) -> Tensor:
+    def lend(self, index: int, low_precision: torch.dtype | None, only_reads: bool) -> Tensor:
         is_backward = internals.backward_number() is not None
         if is_backward and self.stage == 3:
             self._team.enter_backward()
-        return self._fetcher.lend(index, low_precision, -1 if is_backward else min(self._depth, 1))
+        direction = -1 if is_backward else min(self._depth, 1)
+        return self._fetcher.lend(index, low_precision, direction, only_reads)
+
+    def before_write(self) -> None:
+        """Within a pass, a rank that is behind may still need the shard as it is."""
+        is_in_pass = self._depth or internals.backward_number() is not None
+        if self.stage == 3 and is_in_pass and not self.is_updating:
+            self._team.meet("writing to a parameter")
 
     def leaf(self, index: int) -> Tensor:
         return self._gradients.entries[index].leaf
@@ -188,8 +207,10 @@ class ShardedModel(EagerModel):
         self._depth -= 1
         if self._depth == 0:
             self._autocast.close()
-            # Ranks on a longer branch may still need this one's shards.
-            if self.stage == 3 and not self._team.in_backward and sys.exception() is None:
+            if sys.exception() is not None:
+                self._fetcher.abandon()
+            elif self.stage == 3 and not self._team.in_backward:
+                # Ranks on a longer branch may still need this one's shards.
                 self._team.meet("ending a forward pass")
                 if not torch.is_grad_enabled():
                     self._fetcher.release()
@@ -247,13 +268,13 @@ class ShardedModel(EagerModel):
         rates = None
         if self._is_stepping:
             rates = updates.hyperparameters(self._optimizer), self._dense_gradients()
-        return self._fetcher.wanted, self._team.in_backward, rates
+        return self._fetcher.news(), self._team.in_backward, rates
 
     def _serve_extra(self, words: Sequence[Word], extras: Sequence[Any], point: str | None) -> None:
-        phase = (
-            "backward" if any(wanted and backward for wanted, backward, _ in extras) else "forward"
-        )
-        self._fetcher.serve((want for wanted, _, _ in extras for want in wanted), phase)
+        is_backward = any(needs.wanted and backward for needs, backward, _ in extras)
+        self._fetcher.agree([needs for needs, _, _ in extras])
+        wanted = (want for needs, _, _ in extras for want in needs.wanted)
+        self._fetcher.serve(wanted, "backward" if is_backward else "forward")
         self._has_done_ranks = any(word.point == DONE for word in words)
         if point in (END_OF_BACKWARD, DONE):
             self._fetcher.release()

@@ -24,10 +24,15 @@ _ABOUT_THE_SHARDS = frozenset(
         r"\w+",
         """size dim ndimension numel nelement element_size stride storage_offset is_contiguous type
         is_floating_point is_complex is_conj is_neg is_inference get_device untyped_storage data_ptr
-        requires_grad_ __set__ __delete__ __len__ __hash__ __repr__ __setitem__ __dir__""",
+        requires_grad_ __set__ __delete__ __len__ __hash__ __repr__ __dir__""",
     )
 )
-_AUGMENTED = {"__iadd__", "__isub__", "__imul__", "__itruediv__"}
+_WRITING = {"__iadd__", "__isub__", "__imul__", "__itruediv__", "__setitem__"}
+# These read large parameters, and give results that share no memory with them.
+_ONLY_READING = {
+    *(torch.addmm, torch.mm, torch.matmul, Tensor.matmul, torch.nn.functional.linear),
+    *(torch.conv1d, torch.conv2d, torch.conv3d, torch.nn.functional.embedding),
+}
 _FOR_THE_LEAF = {"register_hook"}
 _COMPUTED_ATTRIBUTES = {"T", "mT", "H", "mH", "real", "imag"}
 
@@ -35,7 +40,8 @@ _COMPUTED_ATTRIBUTES = {"T", "mT", "H", "mH", "real", "imag"}
 class Lender(Protocol):
     is_updating: bool
 
-    def lend(self, index: int, low_precision: torch.dtype | None) -> Tensor: ...
+    def lend(self, index: int, low_precision: torch.dtype | None, only_reads: bool) -> Tensor: ...
+    def before_write(self) -> None: ...
     def leaf(self, index: int) -> Tensor: ...
     def precision_now(self) -> torch.dtype | None: ...
 
@@ -68,11 +74,13 @@ class ShardedTensor(DistTensor):
             tensors = find_arguments((args, kwargs), DistTensor)
             sharded = [tensor for tensor in tensors if isinstance(tensor, ShardedTensor)]
             target = args[0] if args else kwargs.get("tensor")
-            writes = (name.endswith("_") and name[:2] != "__") or name in _AUGMENTED
-            is_written = writes and bool(find_arguments(target, ShardedTensor))
+            writes = (name.endswith("_") and name[:2] != "__") or name in _WRITING
+            written = find_arguments(target if writes else kwargs.get("out"), ShardedTensor)
+            for lender in dict.fromkeys(tensor.lender for tensor in written):
+                lender.before_write()
             if (
                 not sharded
-                or is_written
+                or (writes and written)
                 or len(sharded) < len(tensors)
                 or sharded[0].lender.is_updating
             ):
@@ -102,6 +110,7 @@ class ShardedTensor(DistTensor):
                     f"A sharded {self.dtype} parameter cannot become {value.dtype}.\n"
                     "Convert the module before it is sharded, or pass precision=."
                 )
+            self.lender.before_write()
             wrap(self.piece).copy_(value.detach())
 
 
@@ -126,8 +135,13 @@ def _call_whole(function: Any, sharded: Sequence[ShardedTensor], args: Any, kwar
     low_precision = sharded[0].lender.precision_now()
     lent: dict[int, tuple[ShardedTensor, Tensor, int]] = {}
 
+    # Under checkpointing nothing is saved, but other hooks might keep what they are given.
+    is_hooked = internals.has_saving_hooks()
+    may_write = any(kwargs.get(name) is not None for name in ("max_norm", "out"))
+    only_reads = function in _ONLY_READING and not is_hooked and not may_write
+
     def borrow(tensor: ShardedTensor) -> Tensor:
-        value = tensor.lender.lend(tensor.position, low_precision)
+        value = tensor.lender.lend(tensor.position, low_precision, only_reads)
         lent[value.untyped_storage().data_ptr()] = tensor, value, internals.version(value)
         if tensor.requires_grad and torch.is_grad_enabled():
             borrowed: Tensor = apply(_Borrow, tensor.lender.leaf(tensor.position), value.detach)
@@ -136,8 +150,7 @@ def _call_whole(function: Any, sharded: Sequence[ShardedTensor], args: Any, kwar
 
     args, kwargs = map_arguments((args, kwargs), ShardedTensor, borrow)
     with contextlib.ExitStack() as stack:
-        # Under checkpointing nothing is saved anyway.
-        if torch.is_grad_enabled() and not internals.has_saving_hooks():
+        if torch.is_grad_enabled() and not is_hooked:
             owners = {address: entry[0] for address, entry in lent.items()}
             stack.enter_context(
                 saved_tensors_hooks(functools.partial(_pack, owners, low_precision), _unpack)
@@ -163,7 +176,9 @@ def _pack(
     place, writes = (tensor.shape, tensor.stride(), tensor.storage_offset()), owner.piece.writes[0]
     return lambda: _unchanged(
         owner.piece.writes[0] == writes,
-        owner.lender.lend(owner.position, low_precision).as_strided(*place),
+        owner.lender.lend(owner.position, low_precision, not torch.is_grad_enabled()).as_strided(
+            *place
+        ),
     )
 
 

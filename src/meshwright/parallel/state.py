@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,9 +12,8 @@ from meshwright import internals
 from meshwright.comm import job
 from meshwright.comm.ledger import labels
 from meshwright.comm.transfer import Batched
-from meshwright.comm.transport import aligned
-from meshwright.layout.boxes import window_offset
 from meshwright.layout.layout import Layout
+from meshwright.parallel.windows import open_windows, shard_within
 from meshwright.planner.machine.costs import Residence
 from meshwright.tensor.dist_tensor import (
     DistTensor,
@@ -35,11 +33,7 @@ def in_layout(tensor: Tensor, layout: Layout | None) -> Tensor:
 
 
 class Residences:
-    """Parameters in their planned layouts. Those that are replicated stay plain tensors.
-
-    On one host, the shards of a parameter lie side by side in a window of shared memory. Each rank
-    writes its own alone, and after a barrier all can read the whole with no copy.
-    """
+    """Parameters in their planned layouts. Those that are replicated stay plain tensors."""
 
     def __init__(
         self,
@@ -50,8 +44,7 @@ class Residences:
         self._names = names or {}
         self._residences = {id(tensor): (tensor, at) for tensor, at in residences}
         self._gather = Batched()
-        wanted = [(t, at) for t, at in residences if use_windows and at.fits_window]
-        self._windows = _open_windows(wanted) if job.current().transport.shares_memory else {}
+        self._windows = open_windows(residences) if use_windows else {}
         for tensor, at in residences:
             self._settle(tensor, at)
         self._kinds = self._current_kinds()
@@ -62,9 +55,7 @@ class Residences:
         if layout is None and not isinstance(tensor, DistTensor):
             return
         if id(tensor) in self._windows:
-            start, shard = window_offset(*at, job.rank()) or 0, local_in(tensor, at.stored)
-            place = self._windows[id(tensor)].view(-1)[start : start + shard.numel()]
-            new: Tensor = from_piece(place.view(shard.shape).copy_(shard), at.stored)
+            new: Tensor = shard_within(self._windows[id(tensor)], tensor, at)
         else:
             new = in_layout(tensor, layout)
         gradient = tensor.grad
@@ -117,27 +108,3 @@ class Residences:
         ):
             data[position] = gathered
         return data
-
-
-def _open_windows(residences: Sequence[tuple[Tensor, Residence]]) -> dict[int, Tensor]:
-    """One window per group of ranks that gather together, since no shard may have two owners."""
-    starts, total = {}, 0
-    for tensor, (stored, read) in residences:
-        place = stored.mesh.coordinate(job.rank())
-        apart = [
-            axis
-            for axis in range(stored.mesh.ndim)
-            if stored.signatures[axis] == read.signatures[axis]
-        ]
-        size = aligned(read.largest * tensor.dtype.itemsize)
-        if place is not None:
-            start = total + size * read.shard_index(place, apart)
-            starts[id(tensor)] = start, read.local_shape(place), tensor.dtype
-        total += size * read.mesh.size(apart)
-    if not total:
-        return {}
-    memory = job.current().transport.share(total)
-    return {
-        key: memory[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
-        for key, (start, shape, dtype) in starts.items()
-    }

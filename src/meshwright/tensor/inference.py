@@ -78,7 +78,10 @@ def describe(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) ->
     if call is not None and all(_is_regular(result, table) for result in call.outputs if result):
         if len(_forms) >= _PATTERNS_KEPT:
             _forms.clear()
-        _forms[pattern] = [r and _Form.of(r, table) for r in call.outputs], call.returns_one
+        _forms[pattern] = (
+            [_Form.of(r, table) if r else None for r in call.outputs],
+            call.returns_one,
+        )
     return call
 
 

@@ -1,0 +1,133 @@
+"""Data that need not travel: shards in shared memory, and the zeros of an embedding's gradient."""
+
+import gc
+import time
+
+import pytest
+import torch
+from torch import nn
+
+import meshwright as mw
+from meshwright.comm import job
+from tests.parallel.test_eager import Both, Towers, along, every_stage, everywhere, rows, wrap
+from tests.support import on_ranks
+from tests.support.training import assert_close, mlp
+
+
+def gathered_bytes(model):
+    return sum(row.bytes for row in mw.comm_analyse(model).rows if row.phase != "gradients")
+
+
+@pytest.mark.parametrize("precision", [None, "bf16"])
+@on_ranks(3)
+def test_stage_three_gathers_nothing_on_one_host(precision):
+    model, _ = wrap(mlp(5, 7, 4), 3, precision=precision)
+    output, reference = model(rows(mw.rank())), mlp(5, 7, 4)
+    output.sum().backward()
+    with torch.autocast("cpu", enabled=bool(precision)):
+        assert torch.equal(output, reference(rows(mw.rank())))
+    assert gathered_bytes(model) == 0
+
+
+class Rewriting(Towers):
+    """One rank is late, so that the others would write before it has read."""
+
+    def forward(self, x, write, is_late=False):
+        time.sleep(0.05 * is_late)
+        with torch.no_grad():
+            before = self.towers[0](x)
+            write(self.towers[0].weight)
+        return (self.towers[0](x) * before).sum()
+
+
+WRITES = {
+    "in place": lambda weight: weight.mul_(-1),
+    "through data": lambda weight: weight.data.neg_(),
+    "by index": lambda weight: weight.__setitem__(slice(None), weight * -1),
+    "by assignment": lambda weight: setattr(weight, "data", -weight),
+    "as a list": lambda weight: torch._foreach_neg_([weight]),
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+@everywhere
+def test_a_write_within_forward_waits_for_the_ranks_that_still_read(name):
+    both = Both(Rewriting(), 3)
+    for _ in range(2):
+        x = rows(mw.rank())
+        assert_close(both.model(x, WRITES[name], mw.rank() == 1), both.reference(x, WRITES[name]))
+
+
+@everywhere
+def test_a_forward_waits_for_the_writes_of_a_late_rank():
+    both = Both(Towers(), 3)
+    for _ in range(2):
+        both.backward(along([0, 1]))
+        both.update()
+        time.sleep(0.05 * (mw.rank() == 1))
+        for module in both.module, both.reference:
+            module.towers[0].weight.data.mul_(2)
+
+
+@on_ranks(2)
+def test_a_view_that_forward_returns_does_not_see_the_writes_of_other_ranks():
+    class Viewing(Towers):
+        def forward(self):
+            return self.towers[0].weight.t()
+
+    both = Both(Viewing(), 3)
+    with torch.no_grad():
+        view = both.model()
+        time.sleep(0.05 * mw.rank())
+        assert torch.equal(view, both.reference())
+        both.module.towers[0].weight.zero_()
+
+
+@pytest.mark.parametrize("fault", ["one rank", "view", "max_norm"])
+@everywhere
+def test_a_write_that_reaches_some_shards_alone_is_an_error(fault):
+    model, _ = wrap(nn.Embedding(9, 4, max_norm=0.1) if fault == "max_norm" else Rewriting(), 3)
+    message = {"one rank": "numbers of writes", "view": "view of towers.0", "max_norm": "wrote to"}
+    with pytest.raises(mw.ModelError, match=message[fault]), torch.no_grad():
+        if fault == "max_norm":
+            model(torch.arange(9))
+        if fault == "one rank" and mw.rank() == 0:
+            model.module.towers[0].weight.zero_()
+        model(rows(0), lambda weight: weight[0].zero_() if fault == "view" else None)
+    del model
+    gc.collect()
+
+
+class Lookup(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table, self.head = nn.Embedding(20_001, 32), nn.Linear(32, 1)
+
+    def forward(self, words):
+        found = self.table(torch.tensor(words)) if words else torch.ones(1, 32)
+        return self.head(found).square().mean()
+
+
+def looking(*words):
+    return lambda model, rank: model(words[rank % len(words)])
+
+
+@every_stage
+@everywhere
+def test_only_the_filled_rows_of_a_dense_gradient_travel(stage):
+    both = Both(Lookup(), stage)
+    few, many = looking([1, 1, 20_000], [1, 7], []), looking([3], list(range(15_000)))
+    for losses, clear in (
+        ([few], False),
+        ([looking([], [9]), looking([4], [])], True),
+        ([few], True),
+    ):
+        both.backward(*losses)
+        assert not both.module.table.weight.grad.is_sparse
+        report = mw.comm_analyse(both.model)
+        received = sum(row.bytes for row in report.rows if row.phase == "gradients")
+        assert (received < 10_000) != (stage > 0 and job.current().transport.shares_memory)
+        both.update(clear)
+    both.backward(many)
+    both.update()
