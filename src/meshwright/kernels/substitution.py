@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from meshwright.kernels import masks, products
+from meshwright.kernels import convolutions, masks, products
 from meshwright.rules.call import Local
 from meshwright.rules.rule import aten
 
@@ -26,6 +26,10 @@ def substitute(local: Local, dtype: torch.dtype, device: torch.device) -> Local:
         return local.through(products.widened_if_faster, dtype)
     if local.kwargs or (dtype != torch.float32 and dtype not in products.NARROW):
         return local
+    if local.function is aten.convolution.default:
+        return Local(convolutions.convolution, local.args, {})
+    if local.function is aten.convolution_backward.default:
+        return Local(convolutions.convolution_backward, local.args, {})
     if local.function is aten.mm.default:
         return Local(products.product, local.args, {})
     if local.function is aten.addmm.default:

@@ -119,10 +119,6 @@ class Fetcher:
         counter.data = copy.new_empty(0)
         return copy
 
-    def abandon(self) -> None:
-        """The pass has raised already, and its writes need no second report."""
-        self._copies = []
-
     def news(self) -> Needs:
         writes = sum(piece.writes[0] for piece in self._pieces) - sum(self._agreed)
         return Needs(self.wanted, writes, self._asks_to_agree or bool(self.wanted))

@@ -181,6 +181,10 @@ class ShardedModel(EagerModel):
         direction = -1 if is_backward else min(self._depth, 1)
         return self._fetcher.lend(index, low_precision, direction, only_reads)
 
+    def discard_copies(self) -> None:
+        with contextlib.suppress(ModelError):  # about the write that the caller reports
+            self._fetcher.release()
+
     def before_write(self) -> None:
         """Within a pass, a rank that is behind may still need the shard as it is."""
         is_in_pass = self._depth or internals.backward_number() is not None
@@ -207,10 +211,8 @@ class ShardedModel(EagerModel):
         self._depth -= 1
         if self._depth == 0:
             self._autocast.close()
-            if sys.exception() is not None:
-                self._fetcher.abandon()
-            elif self.stage == 3 and not self._team.in_backward:
-                # Ranks on a longer branch may still need this one's shards.
+            # Ranks on a longer branch may still need this one's shards.
+            if self.stage == 3 and not self._team.in_backward and sys.exception() is None:
                 self._team.meet("ending a forward pass")
                 if not torch.is_grad_enabled():
                     self._fetcher.release()
