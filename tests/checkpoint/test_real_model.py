@@ -44,7 +44,11 @@ def test_a_published_model_trains_resumes_and_exports_as_in_one_process(tmp_path
     optimizer, given = momentum(reference), batches()
     untrained = reference(**given[0]).logits
     for batch, loss in zip(given, losses, strict=True):
-        expected = reference(**batch).loss
+        # In float32, PyTorch's log_softmax drops the small terms of a large vocabulary's sum.
+        scores = reference(batch["input_ids"]).logits[:, :-1].double()
+        expected = torch.nn.functional.cross_entropy(
+            scores.flatten(0, 1), batch["labels"][:, 1:].flatten()
+        )
         assert loss == pytest.approx(expected.item(), rel=1e-4)
         expected.backward()
         optimizer.step()

@@ -3,6 +3,7 @@
 import itertools
 import os
 import signal
+import warnings
 from pathlib import Path
 
 import torch
@@ -62,5 +63,6 @@ def assert_trained(folder, steps=STEPS):
         optimizer.step()
         optimizer.zero_grad()
     found = build()[0]
-    assert mw.load(folder, {"model": found})["step"] == steps
+    with warnings.catch_warnings(action="error"):
+        assert mw.load(folder, {"model": found})["step"] == steps
     torch.testing.assert_close(found.state_dict(), reference.state_dict())

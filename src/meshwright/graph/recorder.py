@@ -28,15 +28,20 @@ from meshwright.rules.mutation import is_view, pure_variant, run_pure, write_bac
 from meshwright.rules.rule import Rule, aten
 from meshwright.source_lines import blame
 from meshwright.structure import find_arguments, map_arguments
-from meshwright.tensor.inference import fake_like
+from meshwright.tensor.inference import describe, fake_like, is_quick
 
 TRACING_SEED = 0x6D657368  # no script chooses this one, so a change of seed shows
 MOST_OPERATORS = 100_000
 _READS_A_VALUE = "it reads a tensor's value in Python"
 
 
-def _describe(tensor: Tensor) -> Hashable:
+def _sizes(tensor: Tensor) -> Hashable:
     return tensor.shape, tensor.dtype, tensor.stride(), tensor.storage_offset()
+
+
+def _is_complex(call: Call) -> bool:
+    """Sizes do not tell whether a complex tensor is conjugated."""
+    return any(operand and operand.dtype.is_complex for operand in (*call.inputs, *call.outputs))
 
 
 class _View(NamedTuple):
@@ -176,7 +181,9 @@ class Recorder(internals.TorchDispatchMode):
     def _record(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         tensors = [self._fake(tensor) for tensor in find_arguments((args, kwargs), Tensor)]
         # Equal calls share one rule, so that repeated blocks are worked out once.
-        key = operator, freeze((args, kwargs), _describe)
+        key = operator, freeze((args, kwargs), _sizes)
+        if key not in self._rules and is_quick(operator):
+            self._foresee(key, operator, args, kwargs)
         rule, devices = self._rules.get(key, (None, None))
         if rule is None or devices is None:
             result = self._run_fake(operator, args, kwargs)
@@ -187,10 +194,8 @@ class Recorder(internals.TorchDispatchMode):
             if not self._are_tensors(operator, results):
                 return result  # a question about sizes
             rule = rule_for(Call(operator, args, kwargs, result))
-            # Sizes do not tell whether a complex tensor is conjugated.
-            is_plain = not any(t is not None and t.is_complex() for t in (*tensors, *results))
             devices = [None if item is None else item.device for item in results]
-            self._rules[key] = rule, devices if is_plain else None
+            self._rules[key] = rule, None if _is_complex(rule.call) else devices
         inputs = [self.value_of(tensor) for tensor in tensors]
         if ignores_first_input(rule.call) and inputs:
             inputs[0] = self._blank(tensors[0])
@@ -208,6 +213,17 @@ class Recorder(internals.TorchDispatchMode):
                 writes = parent.writes if parent else [0]
                 self._attach(fake, _Handle(value, writes, writes[0], view))
         return result
+
+    def _foresee(
+        self, key: Hashable, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> None:
+        """Work out a usual call without the fake mode, which takes half of a trace's time."""
+        args, kwargs = map_arguments((args, kwargs), Tensor, self._fake)
+        devices = {tensor.device for tensor in find_arguments((args, kwargs), Tensor)}
+        devices.update(find_arguments(kwargs, torch.device))
+        call = describe(operator, args, kwargs) if len(devices) == 1 else None
+        if call and any(call.outputs) and not _is_complex(call):
+            self._rules[key] = rule_for(call), [*devices] * len(call.outputs)
 
     def _are_tensors(self, operator: Operator, results: Sequence[Any]) -> bool:
         if any(isinstance(item, Tensor) and item.layout != torch.strided for item in results):

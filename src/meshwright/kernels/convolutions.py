@@ -23,7 +23,7 @@ def convolution(image: Tensor, weight: Tensor, bias: Tensor | None, *geometry: A
         return usual
     patches = _patches(image, weight, *geometry[:2])
     flat = product(weight.flatten(1), patches.flatten(0, 2).flatten(1))
-    result = flat.unflatten(1, patches.shape[3:]).permute(3, 0, 1, 2).contiguous()
+    result: Tensor = flat.unflatten(1, patches.shape[3:]).permute(3, 0, 1, 2).contiguous()
     return result if bias is None else result.add_(bias.view(-1, 1, 1))
 
 

@@ -226,8 +226,10 @@ class DistModel:
             self._engine.resume(state)
 
     def _job(self) -> str:
+        """The same on all ranks, whichever of them share a host."""
         own = job.current()
-        return f"{own.size} ranks on {own.device.type} by {own.transport.name}: {self.strategy}"
+        link = "shared-memory" if own.transport.shares_memory else "network"
+        return f"{own.size} ranks on {own.device.type} by {link}: {self.strategy}"
 
     @property
     def ledger(self) -> Ledger:

@@ -131,6 +131,12 @@ def _is_pointwise_or(names: set[str], operator: Operator) -> bool:
 
 
 @functools.cache
+def is_quick(operator: Operator) -> bool:
+    """Whether `describe` usually answers sooner than a fake mode would."""
+    return _suits_meta(operator) or _is_pointwise_or(_COPY_SIZES, operator)
+
+
+@functools.cache
 def _suits_meta(operator: Operator) -> bool:
     takes_device = any(parameter.name == "device" for parameter in internals.parameters(operator))
     is_aten_view = is_view(operator) and operator.namespace == "aten"

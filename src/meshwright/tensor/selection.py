@@ -30,11 +30,12 @@ def _options(rule: Rule, given: Sequence[Layout], axis: int) -> list[Option]:
         if isinstance(state, Split)
     ]
     options: list[Option] = [cut for cut in cuts if cut]
-    # Moving the split to another label is cheaper than gathering, or than a swollen partial.
-    if None in cuts or (cuts and _swells(rule)):
-        options += [
-            Cut(label, 1, rule.sizes[label]) for label in rule.labels if rule.sizes[label] > 1
-        ]
+    others = []
+    if None in cuts:  # moving the split to another label is cheaper than gathering
+        others = rule.labels
+    elif cuts and _swells(rule):  # each rank may rather fill its own rows of the result
+        others = [label for label in rule.labels if not any(label in own for own in rule.inputs)]
+    options += [Cut(label, 1, rule.sizes[label]) for label in others if rule.sizes[label] > 1]
     if not cuts:
         options += [carry for carry in carries(rule) if _is_worth(rule, carry, states)]
     return [*dict.fromkeys(options), None]
