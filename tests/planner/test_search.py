@@ -43,7 +43,7 @@ def test_a_wide_model_with_a_small_batch_gets_its_weights_split():
     found = plan_mlp(2048, 8)
     assert (found.dp, found.tp) == (1, 2)
     assert all("/" in layout for name, layout in layouts(found).items() if "weight" in name)
-    assert 2 in [other.dp for other in found.alternatives]
+    assert [other.dp for other in found.alternatives] == [2]
     assert found.step_seconds < found.alternatives[0].step_seconds
 
 

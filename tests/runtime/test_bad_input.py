@@ -77,8 +77,13 @@ def test_an_index_out_of_range_on_one_rank_changes_nothing(pins):
     good = torch.tensor([0, 1, 2, 1, 2])
     twins.train([(good, good)])
     bad = torch.tensor([0, 1, 2, 1, 3001])
-    for batch in (bad, good), (good, bad):
-        with pytest.raises(mw.BatchError, match=r"out of (range|bounds)"):
+    # A table that is split by rows checks its own indices, and can name the one at fault.
+    is_split = any(row.computed.startswith("[3001/") for row in twins.model.plan.parameters)
+    index = (
+        "index 3001 is out of bounds for size 3001" if is_split else "index out of range in self"
+    )
+    for batch, cause in ((bad, good), index), ((good, bad), "Target 3001 is out of bounds"):
+        with pytest.raises(mw.BatchError, match=cause):
             twins.model(batch)
     twins.train([(good, good)])
 
@@ -126,7 +131,7 @@ def test_what_one_process_would_refuse_or_see_through_an_alias(capture):
     def loss(outputs, classes):
         return (outputs * F.one_hot(classes, 3)).sum()
 
-    with pytest.raises(mw.BatchError, match=r"out of (range|bounds)"):
+    with pytest.raises(mw.BatchError, match=r"one_hot got a class that is out of range"):
         Twins(mlp(), loss, capture=capture).model(torch.ones(2, 5), torch.tensor([0, 3]))
     twins = Twins(nn.Sequential(nn.ReLU(inplace=True), mlp(5, 5)), F.mse_loss, capture=capture)
     x = -torch.ones(4, 5)

@@ -1,4 +1,5 @@
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from torch import nn
 
 import meshwright as mw
 from meshwright.comm import job
+from meshwright.runtime import engine
 from tests.support import BOTH, models, on_ranks
 from tests.support.training import Twins, assert_close, assert_same_state, mlp, momentum, pairs
 
@@ -231,8 +233,18 @@ def test_dropout_differs_between_shards_and_steps_and_a_seed_repeats_it(pins):
 
 @on_ranks(2)
 def test_a_shape_is_captured_once_it_is_common():
-    model = Twins(mlp(), F.mse_loss).train(pairs([7] + [4] * 44 + [7]))
-    assert 2 <= model.step_counts["eager"] <= 40
+    with mock.patch.object(engine, "_steps_worth_a_capture", return_value=5):
+        model = Twins(mlp(), F.mse_loss).train(pairs([7] + [4] * 9 + [7]))
+    assert model.step_counts == {"captured": 6, "eager": 5}
+
+
+@pytest.mark.parametrize(("length", "eager"), [(12, 10), (100, 5)])
+@on_ranks(2)
+def test_a_shape_that_a_long_epoch_will_bring_often_is_captured_sooner(length, eager):
+    batches = pairs(([7] + [4, 5] * 50)[:length])
+    with mock.patch.object(engine, "_steps_worth_a_capture", return_value=6):
+        model = Twins(mlp(), F.mse_loss, loader=batches).train(batches[:11])
+    assert model.step_counts["eager"] == eager
 
 
 @on_ranks(2)

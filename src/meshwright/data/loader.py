@@ -82,6 +82,12 @@ class DistLoader(Resumable):
     def __len__(self) -> int:
         return len(self.loader)  # type: ignore[arg-type]
 
+    def known_length(self) -> int:
+        """Rank 0's number of batches, or 0 for a stream, which need not know. All ranks ask."""
+        is_counted = isinstance(self.loader, Sequence) or is_indexed(self.loader)
+        length = operator.length_hint(self.loader) if is_counted else 0
+        return job.current().transport.broadcast(length, "count batches")
+
     def __bool__(self) -> bool:
         return True
 

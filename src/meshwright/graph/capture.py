@@ -112,7 +112,7 @@ def capture(task: Task, batch: Batch, device: torch.device) -> Captured:
                 raise SettlingError(change) from None
             for path in settled.changes():
                 raise CaptureError(_about(before, path, "every step changes"))
-            if keeps_tensors or graph.digest() != first.digest():
+            if keeps_tensors or graph.digest != first.digest:
                 raise SettlingError(change)
         elif keeps_tensors:
             raise CaptureError("it keeps one of its tensors after the step")

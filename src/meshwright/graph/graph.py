@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -123,8 +124,9 @@ class Graph:
         inputs, outputs = ([names[v] for v in values] for values in (self.inputs, self.outputs))
         return write_function(inputs, statements, outputs, frees=False)[0]
 
+    @functools.cached_property
     def digest(self) -> int:
-        """Equal for graphs that compute the same from their inputs."""
+        """Of a finished graph; equal for those that compute the same from their inputs."""
         shapes = [(value.shape, value.dtype) for value in self.inputs]
         return xxhash.xxh3_64_intdigest(f"{shapes}{self.listing()}".encode())
 

@@ -47,7 +47,7 @@ def splits_batch(estimate: Estimate) -> tuple[bool, ...]:
 def decisions_of(estimate: Estimate) -> Decisions:
     assignment = estimate.assignment
     return Decisions(
-        estimate.workload.digest,
+        estimate.workload.graph.digest,
         estimate.candidate,
         splits_batch(estimate),
         tuple(sharded.choice for sharded in assignment.nodes.values()),

@@ -74,10 +74,6 @@ class Workload:
     def outline(self) -> Outline:
         return Outline.of(self.graph, self.repeats)
 
-    @functools.cached_property
-    def digest(self) -> int:
-        return self.graph.digest()
-
     @property
     def trains(self) -> bool:
         return bool(self.graph.gradients)

@@ -56,9 +56,8 @@ class DistModel:
             module.eval()
         self._batch_dims, self._loader, self._replicas = batch_dims, loader, replicas
         names = {id(parameter): name for name, parameter in module.named_parameters()}
-        self._engine = Engine(
-            Planning(strategy, self._parameters, updates.state_copies(optimizer), names), replicas
-        )
+        planning = Planning(strategy, self._parameters, updates.state_copies(optimizer), names)
+        self._engine = Engine(planning, replicas, 0 if loader is None else loader.known_length())
         self._scale = precision.LossScale() if strategy.precision == "fp16" else None
         self._ledger: Ledger | None = None
         self._example: Any = None  # a batch to capture other modes with

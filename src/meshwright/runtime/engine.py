@@ -26,7 +26,7 @@ from meshwright.runtime.program import Outcome, Program
 from meshwright.structure import is_aliased
 
 # For each node, what a capture takes and an eager step loses; and the share that it loses besides.
-_CAPTURE_SECONDS, _DISPATCH_SECONDS, _EAGER_LOSS = 1e-3, 25e-6, 0.1
+_CAPTURE_SECONDS, _DISPATCH_SECONDS, _EAGER_LOSS = 7e-4, 40e-6, 0.1
 _PROGRAMS_KEPT = 64
 _SIGNATURES_KEPT = 4096
 
@@ -43,8 +43,10 @@ class _History:
 
 
 class Engine:
-    def __init__(self, planning: Planning, replicas: Replicas) -> None:
-        self.planning, self._replicas = planning, replicas
+    def __init__(self, planning: Planning, replicas: Replicas, epoch: int) -> None:
+        """`epoch` is how many training steps to expect at least."""
+        self.planning, self._replicas, self._epoch = planning, replicas, epoch
+        self._trained = 0  # steps, with those of the run that this one resumes
         self.latest: dict[str, Program] = {}  # by mode
         self.refusals: dict[str, str] = {}  # why a mode cannot be captured
         self.counts: collections.Counter[str] = collections.Counter()
@@ -77,6 +79,7 @@ class Engine:
                     "Pass a clone of one of them."
                 )
         self.counts["eager" if program is None else "captured"] += 1
+        self._trained += task.mode == "train"
         return outcome
 
     def prepare(
@@ -109,10 +112,17 @@ class Engine:
         required = self.planning.strategy.capture == "required" or self.planning.needs_programs
         required, history.was_captured = required or history.was_captured, False
         if task.mode in self.refusals or (
-            history.misses <= history.patience and unanimous and not required
+            unanimous and not required and not self._pays(history, task.mode)
         ):
             return None
         return self._capture(task, batch, history, accumulates)
+
+    def _pays(self, history: _History, mode: str) -> bool:
+        """Whether a shape has run eagerly long enough, or is set to before the epoch ends."""
+        steps, patience = self._trained, history.patience
+        is_foreseen = mode == "train" and steps >= patience and not history.programs
+        to_come = (history.misses - 1) * (self._epoch - steps) / max(steps, 1) if is_foreseen else 0
+        return max(history.misses, to_come) > patience
 
     def state(self) -> dict[str, Any]:
         """What decides how later steps run. Eager and captured ones round and draw differently."""
@@ -120,6 +130,7 @@ class Engine:
         return {
             "decisions": decisions and decisions.to_json(),
             "worth": dict(self._worth),
+            "trained": self._trained,
             "signatures": [
                 [f"{key:x}", h.misses, h.patience, bool(h.programs) or h.was_captured]
                 for key, h in self._histories.items()
@@ -129,7 +140,9 @@ class Engine:
     def resume(self, state: dict[str, Any]) -> None:
         if state["decisions"] is not None:
             self.planning.resume(Decisions.from_json(state["decisions"]))
+        # Format 1 allows these two to be missing.
         self._worth.update(state.get("worth", {}))
+        self._trained = state.get("trained", 0)
         for key, *saved in state["signatures"]:
             history = self._histories.setdefault(int(key, 16), _History())
             history.misses, history.patience, history.was_captured = saved
@@ -161,7 +174,7 @@ class Engine:
             captured = capture(task, batch, job.device())
         except CaptureError as error:
             captured = error
-        verdict = captured.graph.digest() if isinstance(captured, Captured) else captured
+        verdict = captured.graph.digest if isinstance(captured, Captured) else captured
         verdicts = transport.gather_objects(verdict, "compare graphs")
         refusal = next((v for v in verdicts if isinstance(v, CaptureError)), None)
         if isinstance(refusal, UnexplainedError):

@@ -27,6 +27,7 @@ from meshwright.planner.scripts.parts import Part
 from meshwright.planner.scripts.reuse import in_place
 from meshwright.planner.scripts.script import AFTER, BEFORE, Buffer, Instruction, Piece, message_of
 from meshwright.rules.call import Local
+from meshwright.rules.choice import Sharded
 from meshwright.rules.rule import aten
 from meshwright.runtime import handling
 from meshwright.runtime.places import Places
@@ -48,6 +49,7 @@ class Lowering:
         self.estimate, self.places, self.script = estimate, places, estimate.script
         self.products: list[products.Problem] = []
         self._keys: dict[Buffer, int] = {}
+        self._locals: dict[Sharded, Local] = {}  # repeated blocks share theirs
         _, *stages, (after,) = self.script.routines(places.own)
         self.outputs = [
             output[places.own] for output in self.script.outputs if places.own in output
@@ -65,6 +67,21 @@ class Lowering:
 
     def shape(self, buffer: Buffer, part: Part) -> Shape:
         return part.of(buffer).local_shape(self.places.coordinate)
+
+    def local(self, sharded: Sharded) -> Local:
+        if sharded not in self._locals:
+            coordinate, device = self.places.coordinate, job.device()
+            local = sharded.localize(coordinate, device)
+            if any(sharded.outputs):
+                local = substitute(local, sharded.rule.call.output.dtype, device)
+            if local.function is products.product:
+                left, right = local.args[:2]
+                rows, inner = sharded.inputs[left.index].local_shape(coordinate)
+                _, columns = sharded.inputs[right.index].local_shape(coordinate)
+                turns = left.strides[1] != 1, right.strides[1] != 1
+                self.products.append(products.Problem(rows, inner, columns, *turns))
+            self._locals[sharded] = local
+        return self._locals[sharded]
 
     def routine(self, pieces: Sequence[Piece], part: Part) -> Routine:
         return _Writer(self, pieces, part).routine
@@ -140,9 +157,7 @@ class _Writer:
         assert instruction.sharded is not None
         sharded = self._part.sharded(instruction.sharded, instruction.samples)
         node, coordinate = instruction.node, self._places.coordinate
-        local = sharded.localize(coordinate, self._device)
-        if any(sharded.outputs):
-            local = substitute(local, sharded.rule.call.output.dtype, self._device)
+        local = self._lowering.local(sharded)
         if node is None or node.draw is None:
             return local
         # Micro-batches are shards too, and draw independently.
@@ -150,16 +165,13 @@ class _Writer:
         stream = self._seed, node.draw, sharded.shard_index(coordinate), *index
         return local.through(randomness.seeded, stream, self._device)
 
-    def _run(
-        self, instruction: Instruction, local: Local, targets: list[Variable | None]
-    ) -> Statement:
+    def _run(self, instruction: Instruction, local: Local, targets: list[Variable | None]) -> None:
         node = instruction.node
         assert node is not None
         inputs = list(map(self._read, instruction.inputs))
         self._statements.append(
             Statement.of(local, inputs, targets, not node.call.returns_one, section(node))
         )
-        return self._statements[-1]
 
     def _compute(self, instruction: Instruction) -> None:
         assert instruction.node is not None
@@ -171,11 +183,7 @@ class _Writer:
         targets = [
             self._define(next(made)) if value else None for value in instruction.node.outputs
         ]
-        statement = self._run(instruction, local, targets)
-        if local.function is products.product:
-            (rows, inner), (_, columns) = (variable.shape for variable in statement.args[:2])
-            left, right = (operand.strides[1] != 1 for operand in local.args[:2])
-            self._lowering.products.append(products.Problem(rows, inner, columns, left, right))
+        self._run(instruction, local, targets)
 
     def _add_rows(self, instruction: Instruction) -> None:
         local = self._local(instruction).through(
@@ -196,19 +204,6 @@ class _Writer:
             self._call([], aten.add_.Tensor, self._read(total), self._read(instruction.inputs[0]))
         else:
             term, may_keep = self._read(instruction.inputs[0]), instruction.overwrites is not None
-            last = self._statements[-1]
-            if (
-                may_keep
-                and last.targets == [term]
-                and _is_product(last)
-                and instruction.reduction == "sum"
-            ):
-                last.args, last.function = (
-                    (self._held, key, last.function, *last.args),
-                    handling.accumulate_result,
-                )
-                last.targets = []
-                return
             self._call(
                 [], handling.accumulate, self._held, key, term, instruction.reduction, may_keep
             )
@@ -306,10 +301,6 @@ class _Writer:
         "send": _send,
         "receive": _receive,
     }
-
-
-def _is_product(statement: Statement) -> bool:
-    return statement.function in (products.product, aten.mm.default) and len(statement.args) == 2
 
 
 def _name(source: Layout, target: Layout) -> str:

@@ -155,7 +155,7 @@ class Planning:
         self, workload: Workload, options: Sequence[Grid | Candidate], moves: bool
     ) -> tuple[Estimate, Decisions, Plan]:
         own, resumed = job.current(), self._resumed
-        if moves and resumed is not None and resumed.graph == workload.digest:
+        if moves and resumed is not None and resumed.graph == workload.graph.digest:
             estimate = Estimate.of(workload, resumed)
             return estimate, resumed, describe(estimate)
         found = None

@@ -172,9 +172,9 @@ class Usage:
             if is_narrow and instruction.node.rule.flops and not self._cluster.device.asynchronous:
                 return 0, 3 * sum(map(size, operands))  # a CPU may compute it in float32
             # A kernel may repack an operand, or make its result in another order first.
-            return 0, max(map(size, (*instruction.inputs, *instruction.outputs)), default=0) * (
-                instruction.overwrites is None and instruction.kind == "compute"
-            )
+            is_kernel = instruction.kind == "compute" or instruction.node.rule.flops > 0
+            may_copy = is_kernel and instruction.overwrites is None
+            return 0, max(map(size, operands), default=0) * may_copy
         if instruction.kind not in ("convert", "start", "finish"):
             return 0, 0
         certain = possible = 0.0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -46,7 +47,7 @@ def reuse_memory(script: Script, place: int) -> None:
         for instruction in instructions:
             instruction.overwrites = _operand_to_overwrite(instruction, lifetimes)
     for instructions in pieces:
-        _add_rows_in_place(instructions, lifetimes)
+        _add_in_place(instructions, lifetimes)
     # Gradients are scaled in place, and results outlive the step's inputs.
     taken: set[Buffer] = set()
     for output in filter(lambda output: place in output, script.outputs):
@@ -78,35 +79,46 @@ def _operand_to_overwrite(instruction: Instruction, lifetimes: Lifetimes) -> int
     return None
 
 
-def _add_rows_in_place(instructions: list[Instruction], lifetimes: Lifetimes) -> None:
-    """An embedding's gradient touches few rows: add those, and not a table of zeros."""
-    tables = {
+def _can_add_itself(instruction: Instruction, following: Instruction) -> bool:
+    """An embedding's gradient touches few rows. A product adds to a total as it goes, but holds
+    its operands meanwhile, and so does not wait for one.
+    """
+    name = instruction.node and instruction.node.call.name
+    is_term = following.kind == "add" and following.inputs == instruction.outputs
+    return name == "embedding_dense_backward" or (
+        name == "mm" and is_term and following.reduction == "sum"
+    )
+
+
+def _add_in_place(instructions: list[Instruction], lifetimes: Lifetimes) -> None:
+    """Have terms computed straight into their sums."""
+    makers = {
         instruction.outputs[0]: instruction
-        for instruction in instructions
-        if instruction.node and instruction.node.call.name == "embedding_dense_backward"
+        for instruction, following in itertools.pairwise(instructions)
+        if _can_add_itself(instruction, following)
     }
-    if not tables:
+    if not makers:
         return
     uses = collections.Counter(buffer for each in instructions for buffer in each.inputs)
     for total in list(instructions):
-        rows = next((b for b in total.inputs if b in tables and uses[b] == 1), None)
-        if rows is None or not lifetimes.may_take(rows, total):
+        term = next((b for b in total.inputs if b in makers and uses[b] == 1), None)
+        if term is None or not lifetimes.may_take(term, total):
             continue
-        table, others = tables[rows], [buffer for buffer in total.inputs if buffer is not rows]
+        maker, others = makers[term], [buffer for buffer in total.inputs if buffer is not term]
         call = total.node.call if total.node else None
         is_sum = call and call.operator is aten.add.Tensor and not call.kwargs and len(others) == 1
-        fits = is_sum and _is_alike(others[0], rows) and lifetimes.may_take(others[0], total)
+        fits = is_sum and _is_alike(others[0], term) and lifetimes.may_take(others[0], total)
         # Its operands must still hold their values when the addition comes.
-        between = instructions[instructions.index(table) + 1 : instructions.index(total)]
-        operands = set(map(lifetimes.base, table.inputs))
+        between = instructions[instructions.index(maker) + 1 : instructions.index(total)]
+        operands = set(map(lifetimes.base, maker.inputs))
         if any(
             each.overwrites is not None and lifetimes.base(each.inputs[each.overwrites]) in operands
             for each in between
         ):
             continue
-        if total.kind == "add" or (fits and _is_alike(rows, total.outputs[0])):
-            instructions.remove(table)
+        if total.kind == "add" or (fits and _is_alike(term, total.outputs[0])):
+            instructions.remove(maker)
             total.kind = "add" if total.kind == "add" else "add_rows"
-            total.node, total.sharded, total.samples = table.node, table.sharded, table.samples
-            total.inputs = [*table.inputs, *others]
-            total.overwrites = len(table.inputs) if others else None
+            total.node, total.sharded, total.samples = maker.node, maker.sharded, maker.samples
+            total.inputs = [*maker.inputs, *others]
+            total.overwrites = len(maker.inputs) if others else None

@@ -135,7 +135,9 @@ class Timing:
 
     def _effort(self, instruction: Instruction, piece: Piece, part: Part) -> Effort:
         costs, kind = self._costs, instruction.kind
-        if instruction.sharded is not None and kind == "compute":
+        if instruction.sharded is not None and (
+            kind == "compute" or instruction.sharded.rule.flops
+        ):
             return self._running(part.sharded(instruction.sharded, instruction.samples))
         if kind in ("start", "convert"):
             # Tensors that travel together pay one latency.

@@ -41,7 +41,7 @@ def follow(workload: Workload, plan: Plan) -> Found:
 
 
 def _exactly(workload: Workload, plan: Plan) -> Estimate | None:
-    if plan.decisions is None or plan.decisions.graph != workload.digest:
+    if plan.decisions is None or plan.decisions.graph != workload.graph.digest:
         return None
     estimate = Estimate.of(workload, plan.decisions)
     mesh, inputs = estimate.assignment.mesh, estimate.assignment.inputs
