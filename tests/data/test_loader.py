@@ -1,3 +1,4 @@
+import multiprocessing
 import random
 
 import pytest
@@ -14,6 +15,7 @@ from torch.utils.data import (
 
 import meshwright as mw
 from meshwright.comm import job
+from meshwright.graph.capture import without_collection
 from meshwright.randomness import RandomState
 from meshwright.structure import replace
 from tests.support import BOTH, on_ranks
@@ -191,3 +193,14 @@ def test_an_error_in_one_sample_reaches_all_ranks():
     assert [len(batch) for batch in batches] == [5, 1]
     with pytest.raises(mw.LoaderError, match="differ in shape"):
         list(mw.DistLoader(DataLoader(Noting(lambda index: torch.ones(1 + index % 3)), 3)))
+
+
+@pytest.mark.parametrize("divide", [mw.DistLoader, mw.shard_dataloader])
+def test_a_dropped_loader_stops_its_persistent_workers_without_a_collection(divide):
+    others = set(multiprocessing.active_children())
+    with without_collection():
+        loader = divide(DataLoader(dataset(), 4, num_workers=1, persistent_workers=True))
+        assert len(list(loader)) == 4
+        (worker,) = set(multiprocessing.active_children()) - others
+        del loader
+        assert not worker.is_alive()

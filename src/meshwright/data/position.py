@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
 
@@ -113,7 +114,9 @@ class IndexedCourse(Course):
             self._seed_workers()
         epoch = self.epochs.begin()
         self._seeder.set_state(torch.frombuffer(bytearray(self._seed or b""), dtype=torch.uint8))
-        self._orders.start = lambda: self._order(epoch, dict(self._workers))
+        # Workers that a cycle kept would be stopped by the collector, which waits 5 s for each.
+        course = weakref.proxy(self)
+        self._orders.start = lambda: IndexedCourse._order(course, epoch, dict(course._workers))
         deliveries: Iterator[Delivery] = iter(self._reader)
 
         def following() -> list[Any]:
