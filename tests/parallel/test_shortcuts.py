@@ -1,6 +1,7 @@
 """Data that need not travel: shards in shared memory, and the zeros of an embedding's gradient."""
 
 import gc
+import io
 import time
 
 import pytest
@@ -9,7 +10,16 @@ from torch import nn
 
 import meshwright as mw
 from meshwright.comm import job
-from tests.parallel.test_eager import Both, Towers, along, every_stage, everywhere, rows, wrap
+from tests.parallel.test_eager import (
+    Both,
+    Towers,
+    along,
+    every_stage,
+    everywhere,
+    rows,
+    sharded_stages,
+    wrap,
+)
 from tests.support import on_ranks
 from tests.support.training import assert_close, mlp
 
@@ -96,6 +106,91 @@ def test_a_write_that_reaches_some_shards_alone_is_an_error(fault):
         model(rows(0), lambda weight: weight[0].zero_() if fault == "view" else None)
     del model
     gc.collect()
+
+
+class Late(nn.Linear):
+    """All its parameters lie in shared memory, so no gather keeps the ranks in step."""
+
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__(5, 5)
+
+    def forward(self, x, delay=0):
+        first = super().forward(x)
+        time.sleep(delay)
+        return super().forward(first)
+
+
+@on_ranks(2)
+def test_a_forward_within_an_except_block_ends_before_other_ranks_write():
+    both = Both(Late(), 3)
+    try:
+        raise StopIteration
+    except StopIteration:
+        with torch.no_grad():
+            found = both.model(rows(0), 0.1 * mw.rank())
+            both.module.weight.zero_()
+    assert_close(found, both.reference(rows(0)))
+
+
+@sharded_stages
+@everywhere
+def test_a_write_to_the_local_piece_reaches_all_ranks(stage):
+    both = Both(Late(), stage)
+    with torch.no_grad():
+        for _ in range(2):
+            assert_close(both.model(rows(0)), both.reference(rows(0)))
+            time.sleep(0.05 * mw.rank())
+            both.module.weight.to_local().mul_(2)
+            both.reference.weight.mul_(2)
+
+
+@everywhere
+def test_a_write_that_a_rank_makes_while_others_still_run_is_an_error_until_they_make_it():
+    both = Both(Late(), 3)
+    with torch.no_grad():
+        with pytest.raises(mw.ModelError, match="numbers of writes"), both.model.join():
+            for _ in range(1 + (mw.rank() > 0)):
+                both.model(rows(0))
+            both.module.weight.neg_()
+        with pytest.raises(mw.ModelError, match="numbers of writes"):
+            both.model(rows(0))
+        for module in [both.reference] + [both.module] * (mw.rank() > 0):
+            module.weight.neg_()
+        assert_close(both.model(rows(0)), both.reference(rows(0)))
+
+
+@on_ranks(2)
+def test_a_saved_shard_holds_itself_alone():
+    model, _ = wrap(mlp(5, 300, 300), 3)
+    torch.save(model.module[0].bias.to_local(), file := io.BytesIO())
+    assert file.tell() < 4000
+
+
+@pytest.mark.parametrize("kind", ["column", "conjugate"])
+@on_ranks(2)
+def test_large_gradients_with_unusual_views_are_averaged(kind):
+    module = nn.Module()
+    shape, dtype = ((600_000, 1), torch.float32) if kind == "column" else ((600, 500), torch.cfloat)
+    module.weight = nn.Parameter(torch.ones(shape, dtype=dtype))
+    both = Both(module, 0)
+
+    def loss(model, rank):
+        return (torch.full((2, shape[1]), rank + 1, dtype=dtype) @ model.weight.mH).real.sum()
+
+    both.backward(loss)
+
+
+@on_ranks(2)
+def test_a_hook_that_is_added_after_wrapping_changes_the_gradient_before_it_leaves():
+    both = Both(Towers(), 0)
+
+    def double(parameter):
+        parameter.grad.data.mul_(2)
+
+    both.module.towers[0].weight.register_post_accumulate_grad_hook(double)
+    both.reference.towers[0].weight.register_hook(lambda gradient: 2 * gradient)
+    both.backward(along([0, 1]))
 
 
 class Lookup(nn.Module):

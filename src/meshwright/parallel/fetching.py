@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack
 
 from meshwright import internals
 from meshwright.comm.ledger import labels
@@ -22,14 +21,23 @@ from meshwright.tensor.piece import Piece
 class Want(NamedTuple):
     unit: int
     low_precision: torch.dtype | None = None
+    stale: tuple[int, ...] = ()  # of whole copies, those to gather again
 
 
 class Needs(NamedTuple):
     """What a rank's fetcher says in a round."""
 
     wanted: list[Want]
-    writes: int  # since the ranks last agreed
-    reads: bool
+    writes: int
+    reads: bool  # now, or since its last round
+
+
+def require_same_writes(needs: Sequence[Needs]) -> None:
+    if any(each.reads for each in needs) and len({each.writes for each in needs}) > 1:
+        raise ModelError(
+            "The ranks have made different numbers of writes to the sharded parameters.\n"
+            "Write on all ranks alike. Inside join(), leave it to the optimizer."
+        )
 
 
 class Fetcher:
@@ -65,16 +73,19 @@ class Fetcher:
         }
         self.wanted: list[Want] = []
         self._held: dict[Want, Callable[[], list[Tensor]]] = {}
-        self._seen = [piece.writes[0] for piece in self._pieces]
+        self._seen = list(map(self._mark, range(len(entries))))
         self._gather = Batched()
-        # What autograd saves is known by its storage, so each needs one of its own.
-        self._windows = [None if each is None else from_dlpack(each) for each in windows]
-        self._agreed = [-1] * len(entries)  # the writes that all ranks are known to have made
-        self._asks_to_agree = False
+        self._windows, self._has_read = windows, False
+        self._met_at: list[tuple[int, int]] | None = None
         self._copies: list[tuple[int, Tensor]] = []
 
+    def _mark(self, index: int) -> tuple[int, int]:
+        """It changes with a write to the parameter, or to its `to_local()`."""
+        piece = self._pieces[index]
+        return piece.writes[0], internals.version(piece.local)
+
     def _is_stale(self, index: int) -> bool:
-        return self._seen[index] != self._pieces[index].writes[0]
+        return self._seen[index] != self._mark(index)
 
     def lend(
         self, index: int, low_precision: torch.dtype | None, direction: int, only_reads: bool
@@ -105,12 +116,10 @@ class Fetcher:
         return self._held[needed[0]]()[position]
 
     def _read(self, index: int, window: Tensor, dtype: torch.dtype, only_reads: bool) -> Tensor:
-        if self._agreed[index] != self._pieces[index].writes[0]:
-            self._asks_to_agree = True
-            try:
-                self._team.round()
-            finally:
-                self._asks_to_agree = False
+        self._has_read = True
+        if self._met_at is None or self._met_at[index] != self._mark(index):
+            self._team.round()  # after it, the others have made their writes too
+            self._has_read, self._met_at = True, list(map(self._mark, range(len(self._pieces))))
         if only_reads:
             return window.to(dtype)
         copy = window.to(dtype, copy=True).data
@@ -120,31 +129,25 @@ class Fetcher:
         return copy
 
     def news(self) -> Needs:
-        writes = sum(piece.writes[0] for piece in self._pieces) - sum(self._agreed)
-        return Needs(self.wanted, writes, self._asks_to_agree or bool(self.wanted))
+        reads, self._has_read = self._has_read or bool(self.wanted), False
+        return Needs(self.wanted, sum(piece.writes[0] for piece in self._pieces), reads)
 
-    def agree(self, needs: Sequence[Needs]) -> None:
-        """Shards are put together only when all ranks have made the same writes."""
-        is_agreed = len({each.writes for each in needs}) == 1
-        if is_agreed or any(each.reads for each in needs):
-            self._agreed = [piece.writes[0] for piece in self._pieces]
-            if not is_agreed:
-                raise ModelError(
-                    "The ranks have made different numbers of writes to the sharded parameters.\n"
-                    "Write on all ranks alike. Inside join(), leave it to the optimizer."
-                )
+    def begin_forward(self) -> None:
+        self._met_at = None  # not every write to a shard can be seen
+        self.refresh()
 
     def refresh(self) -> None:
         """Bring the whole copies up to date, if there are any."""
-        self._ask(self._stale_units())
+        self._ask(self._stale_units(self._is_stale))
 
     def refresh_together(self) -> None:
-        """The same, where all ranks are known to call it."""
-        self.serve(self._stale_units(), "update")
+        """The same, where all ranks are known to call it, and to have made the same writes."""
+        written = self._stale_units(lambda index: self._seen[index][0] != self._mark(index)[0])
+        self.serve(written, "update")
 
-    def _stale_units(self) -> list[Want]:
-        stale = filter(self._is_stale, range(len(self._wholes)))
-        return list(dict.fromkeys(Want(self._places[index][0]) for index in stale))
+    def _stale_units(self, is_stale: Callable[[int], bool]) -> list[Want]:
+        stale = (tuple(filter(is_stale, members)) for members in self._units if self._wholes)
+        return [Want(unit, None, indices) for unit, indices in enumerate(stale) if indices]
 
     def release(self, wants: Iterable[Want] | None = None) -> None:
         lent: list[tuple[int, Tensor]] = []
@@ -171,7 +174,7 @@ class Fetcher:
         """Take part in the gathers that any rank asked for."""
         for want in dict.fromkeys(wanted):
             members = self._units[want.unit]
-            indices = list(filter(self._is_stale, members)) if self._wholes else members
+            indices = want.stale or members
             changes = [_change(self._pieces[index], want.low_precision) for index in indices]
             names = labels([self._entries[index].name for index in indices], phase)
             finish = self._gather.start(changes, names)
@@ -184,8 +187,8 @@ class Fetcher:
                 self._held[want] = functools.cache(functools.partial(_unwritten, finish))
             else:
                 finish()
-            for index in members:
-                self._seen[index] = self._pieces[index].writes[0]
+            for index in indices:
+                self._seen[index] = self._mark(index)
 
 
 def _unwritten(finish: Callable[[], list[Tensor]]) -> list[Tensor]:

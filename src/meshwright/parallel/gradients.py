@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from meshwright import internals
 from meshwright.comm import job
@@ -24,6 +25,8 @@ from meshwright.parallel.optimizer import add_gradient
 from meshwright.parallel.rows import FEW, average_rows_, filled_rows, sparse_mean
 from meshwright.parallel.team import Team
 from meshwright.tensor.dist_tensor import layout_of, local_in
+
+_OWN_HOOKS = 2
 
 
 @dataclass(eq=False)
@@ -54,7 +57,8 @@ class Gradients:
         self.is_syncing = True
         self.is_open = False  # some rank has offered a gradient in this pass
         self._ready: set[int] = set()
-        self._rows: dict[int, tuple[tuple[int, int], Tensor | None]] = {}
+        self._rows: dict[int, Tensor | None] = {}  # of the gradients on offer in this round
+        self._hooks: dict[int, RemovableHandle] = {}
         self._unoffered = self._outstanding = 0.0
         self._flying: list[tuple[list[int], Callable[[], list[Tensor]]]] = []
         self._averaged: dict[int, Tensor] = {}
@@ -75,8 +79,15 @@ class Gradients:
             if leaf.is_floating_point() or leaf.is_complex():
                 leaf.requires_grad_()
                 leaf.register_hook(_weakly(self._before, index))
-                leaf.register_post_accumulate_grad_hook(_weakly(self._after, index))
+                self._hook_last(index)
                 leaf.requires_grad_(was_trained)
+
+    def _hook_last(self, index: int) -> None:
+        """The user's hooks must see a gradient before it leaves, also those that came later."""
+        if index in self._hooks:
+            self._hooks[index].remove()
+        hook = _weakly(self._after, index)
+        self._hooks[index] = self.entries[index].leaf.register_post_accumulate_grad_hook(hook)
 
     def _marks(self) -> list[tuple[int, int]]:
         gradients = (entry.parameter.grad for entry in self.entries)
@@ -86,7 +97,10 @@ class Gradients:
         """Note the gradients as they are, to see later whether the user has cleared them."""
         self._delivered = self._marks()
 
-    def _before(self, _index: int, _gradient: Tensor) -> None:
+    def _before(self, index: int, _gradient: Tensor) -> None:
+        leaf = self.entries[index].leaf
+        if leaf.requires_grad and len(internals.gradient_hooks(leaf)) > _OWN_HOOKS:
+            self._hook_last(index)
         if self._goes_on is None:
             self._goes_on = bool(self._delivered) and self._marks() == self._delivered
             self._outstanding = sum(
@@ -95,7 +109,6 @@ class Gradients:
 
     def _after(self, index: int, leaf: Tensor) -> None:
         self._ready.add(index)
-        self._rows.pop(index, None)
         if not self.is_syncing:
             return
         self._team.enter_backward()
@@ -111,23 +124,20 @@ class Gradients:
 
     def offer(self) -> Offer | None:
         """None from a rank that is not in a backward pass that synchronises."""
+        self._rows = {}
         if not (self.is_syncing and self._team.in_backward):
             return None
         held = {i: g for i in self._ready if (g := self.entries[i].leaf.grad) is not None}
         sparse = {i: g.sparse_dim() for i, g in held.items() if g.is_sparse}
-        dense = {
-            i: 1 if (rows := self._filled(i, g)) is None else len(rows) / len(g)
+        self._rows = {
+            i: filled_rows(g) if self._seeks_rows else None
             for i, g in held.items()
-            if not g.is_sparse
+            if i not in sparse
+        }
+        dense = {
+            i: 1 if rows is None else len(rows) / len(held[i]) for i, rows in self._rows.items()
         }
         return Offer(dense, sparse, bool(self._goes_on))
-
-    def _filled(self, index: int, gradient: Tensor) -> Tensor | None:
-        """A gradient may be offered in many rounds, and a hook may change it between them."""
-        mark = id(gradient), internals.version(gradient)
-        if index not in self._rows or self._rows[index][0] != mark:
-            self._rows[index] = mark, filled_rows(gradient) if self._seeks_rows else None
-        return self._rows[index][1]
 
     def reduce(
         self, offers: Sequence[Offer | None], waiting: Sequence[bool], is_done: bool
@@ -157,7 +167,6 @@ class Gradients:
             self._average_sparse(index, sparse[index])
 
     def clear(self) -> None:
-        self._rows.clear()
         for entry in self.entries:
             entry.parameter.grad = entry.leaf.grad = None
 
@@ -165,7 +174,6 @@ class Gradients:
         leaf = self.entries[index].leaf
         gradient, leaf.grad = leaf.grad, None
         self._ready.discard(index)
-        self._rows.pop(index, None)
         return None if gradient is None else gradient.detach()
 
     def _take_dense(self, index: int) -> Tensor:
@@ -204,8 +212,7 @@ class Gradients:
         self._keep(index, sparse_mean(places, values, shape, self._mesh, label))
 
     def _average_rows(self, index: int) -> None:
-        entry, (_, rows) = self.entries[index], self._rows.get(index, (None, None))
-        table = self._take_dense(index)
+        entry, rows, table = self.entries[index], self._rows.get(index), self._take_dense(index)
         if rows is None:  # it offered none, but may hold the gradient of earlier passes
             rows = table.any(1).nonzero().flatten()
         mean = average_rows_(table, rows, self._mesh, *labels([entry.name], "gradients"))
@@ -226,7 +233,6 @@ class Gradients:
         """After an error: different steps are never averaged."""
         self._land()
         self._averaged, self._used, self._goes_on, self.is_open = {}, {}, None, False
-        self._rows.clear()
 
 
 def _weakly(method: Callable[..., None], index: int) -> Callable[[Tensor], None]:

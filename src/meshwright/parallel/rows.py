@@ -19,8 +19,9 @@ def filled_rows(gradient: Tensor) -> Tensor | None:
 
     On a GPU the search would make the host wait.
     """
-    is_table = gradient.ndim == 2 and gradient.is_contiguous() and gradient.nbytes >= _SMALL_BYTES
-    if not (is_table and gradient.is_cpu):
+    is_table = gradient.ndim == 2 and gradient.stride() == (gradient.shape[1], 1)
+    is_plain = gradient.is_cpu and gradient.is_floating_point() and not gradient.is_neg()
+    if not (is_table and is_plain and gradient.nbytes >= _SMALL_BYTES):
         return None
     bits = gradient.detach().view(torch.uint8)  # far quicker to search than numbers
     sample = bits[:: max(len(bits) // _SAMPLE, 1)].amax(1)

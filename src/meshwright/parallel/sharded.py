@@ -32,7 +32,7 @@ from meshwright.layout.mesh import ProcessMesh
 from meshwright.parallel import optimizer as updates
 from meshwright.parallel.collectives import global_mean
 from meshwright.parallel.eager_model import EagerModel, megabytes, require_unwrapped
-from meshwright.parallel.fetching import Fetcher
+from meshwright.parallel.fetching import Fetcher, require_same_writes
 from meshwright.parallel.gradients import Entry
 from meshwright.parallel.shards import ShardedTensor
 from meshwright.parallel.state import in_layout
@@ -104,6 +104,7 @@ class ShardedModel(EagerModel):
         self.is_updating = self._is_stepping = self._has_done_ranks = self._lent_whole = False
         self._always_reduces = stage > 1  # under `no_sync` too: no rank is to hold whole gradients
         self._depth, self._autocast = 0, contextlib.ExitStack()
+        self._handled: BaseException | None = None
         self._check_optimizer({id(parameter) for parameter in module.parameters()})
         named = list(module.named_parameters())
         for name, parameter in named:
@@ -201,18 +202,20 @@ class ShardedModel(EagerModel):
     def _enter_forward(self) -> None:
         self._depth += 1
         if self._depth == 1:
+            self._handled = sys.exception()  # forward may be called within an `except`
             self._team.enter_forward()
             if self._low_precision is not None:
                 kind, dtype = job.device().type, self._low_precision
                 self._autocast.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
-            self._fetcher.refresh()
+            self._fetcher.begin_forward()
 
     def _leave_forward(self) -> None:
         self._depth -= 1
         if self._depth == 0:
             self._autocast.close()
+            has_raised, self._handled = sys.exception() is not self._handled, None
             # Ranks on a longer branch may still need this one's shards.
-            if self.stage == 3 and not self._team.in_backward and sys.exception() is None:
+            if self.stage == 3 and not self._team.in_backward and not has_raised:
                 self._team.meet("ending a forward pass")
                 if not torch.is_grad_enabled():
                     self._fetcher.release()
@@ -274,7 +277,7 @@ class ShardedModel(EagerModel):
 
     def _serve_extra(self, words: Sequence[Word], extras: Sequence[Any], point: str | None) -> None:
         is_backward = any(needs.wanted and backward for needs, backward, _ in extras)
-        self._fetcher.agree([needs for needs, _, _ in extras])
+        require_same_writes([needs for needs, _, _ in extras])
         wanted = (want for needs, _, _ in extras for want in needs.wanted)
         self._fetcher.serve(wanted, "backward" if is_backward else "forward")
         self._has_done_ranks = any(word.point == DONE for word in words)

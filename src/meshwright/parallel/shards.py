@@ -90,6 +90,10 @@ class ShardedTensor(DistTensor):
                 return args[0]
             return _call_whole(function, sharded, args, kwargs)
 
+    def to_local(self) -> Tensor:
+        self.lender.before_write()  # it may be for that
+        return super().to_local()
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """A whole, plain copy, such as an average of the weights starts from. All ranks take it."""
         value = whole(self).clone()

@@ -45,6 +45,7 @@ class Residences:
         self._residences = {id(tensor): (tensor, at) for tensor, at in residences}
         self._gather = Batched()
         self._windows = open_windows(residences) if use_windows else {}
+        self._shards: dict[int, torch.UntypedStorage] = {}  # of those in windows
         for tensor, at in residences:
             self._settle(tensor, at)
         self._kinds = self._current_kinds()
@@ -56,6 +57,7 @@ class Residences:
             return
         if id(tensor) in self._windows:
             new: Tensor = shard_within(self._windows[id(tensor)], tensor, at)
+            self._shards[id(tensor)] = local_of(new).untyped_storage()
         else:
             new = in_layout(tensor, layout)
         gradient = tensor.grad
@@ -80,8 +82,8 @@ class Residences:
 
     def has_window(self, tensor: Tensor) -> bool:
         """Assigning to `.data` moves a parameter out of its window."""
-        window = self._windows.get(id(tensor))
-        return window is not None and window.untyped_storage() is local_of(tensor).untyped_storage()
+        shard = self._shards.get(id(tensor))
+        return shard is not None and shard is local_of(tensor).untyped_storage()
 
     def read(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """This rank's data in the layouts that a step reads.

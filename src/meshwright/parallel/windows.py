@@ -8,7 +8,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from meshwright.comm import job
 from meshwright.comm.transport import aligned
@@ -20,8 +22,13 @@ from meshwright.tensor.dist_tensor import DistTensor, from_piece, local_in
 def shard_within(window: Tensor, tensor: Tensor, at: Residence) -> DistTensor:
     """A tensor's value, with this rank's shard copied to its place in the window."""
     start, shard = window_offset(*at, job.rank()) or 0, local_in(tensor, at.stored)
-    place = window.view(-1)[start : start + shard.numel()]
+    place = _apart(window.view(-1)[start : start + shard.numel()])
     return from_piece(place.view(shard.shape).copy_(shard), at.stored)
+
+
+def _apart(flat: Tensor) -> Tensor:
+    """The same memory as a storage of its own, which `torch.save` and autograd go by."""
+    return from_dlpack(flat.view(torch.uint8)).view(flat.dtype) if len(flat) else flat.clone()
 
 
 def open_windows(residences: Sequence[tuple[Tensor, Residence]]) -> dict[int, Tensor]:
@@ -49,6 +56,6 @@ def open_windows(residences: Sequence[tuple[Tensor, Residence]]) -> dict[int, Te
         return {}
     memory = transport.share(total)
     return {
-        key: memory[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
+        key: _apart(memory[start:].view(dtype)[: math.prod(shape)]).view(shape)
         for key, (start, shape, dtype) in starts.items()
     }
