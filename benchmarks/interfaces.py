@@ -1,6 +1,8 @@
 """All that is not a steady step, on 2 ranks: `python benchmarks/interfaces.py [PART ...]`."""
 
 import argparse
+import dataclasses
+import functools
 import subprocess
 import sys
 import tempfile
@@ -13,7 +15,7 @@ import torch.distributed as dist
 import transformers as hf
 from race import TUNED_ALLOCATOR
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
-from workloads import WORKLOADS, bert
+from workloads import WORKLOADS, bert, gpt2, text
 
 import meshwright as mw
 from meshwright.comm.pool import RankPool
@@ -66,13 +68,15 @@ def first_step(_):
 
 
 def padding(pool):
-    def measure(width, layers, samples, steps):
-        lengths = torch.randint(20, 70, (steps,), generator=torch.manual_seed(0)).tolist()
-        workload = bert(width, layers, samples, lengths)
+    def decoder(lengths):
+        batches = [text(4, length, 50257)()[0] for length in lengths]
+        return dataclasses.replace(gpt2(4, 0, dropout=0.1), batches=lambda: batches)
 
+    def measure(workload):
         def ours(module, batches):
-            model, _ = mw.to_static(module, optimizer=torch.optim.AdamW(module.parameters()))
-            for batch in batches:
+            optimizer = torch.optim.AdamW(module.parameters())
+            model, loader = mw.to_static(module, batches, optimizer=optimizer)
+            for batch in loader:
                 model(batch)
 
         def theirs(module, batches):
@@ -81,11 +85,18 @@ def padding(pool):
                 step()
 
         built = workload.build(), workload.build()
-        return timed(lambda: ours(*built[0])), timed(lambda: theirs(*built[1])), len(set(lengths))
+        return timed(lambda: ours(*built[0])), timed(lambda: theirs(*built[1]))
 
-    for sizes in (256, 4, 16, 100), (768, 4, 8, 30):
-        *seconds, shapes = pool.run(measure, *sizes)[0]
-        yield f"BERT of width {sizes[0]}, {sizes[3]} batches of {shapes} lengths", *seconds, "DDP"
+    narrow, wide = functools.partial(bert, 256, 4, 16), functools.partial(bert, 768, 4, 8)
+    for name, workload, steps in (
+        ("GPT-2 of distilgpt2's size", decoder, 30),
+        ("BERT of width 768", wide, 30),
+        ("BERT of width 256", narrow, 100),
+        ("BERT of width 256", narrow, 1000),
+    ):
+        lengths = torch.randint(20, 70, (steps,), generator=torch.manual_seed(0)).tolist()
+        seconds = pool.run(measure, workload(lengths))[0]
+        yield f"{name}, {steps} batches of {len(set(lengths))} lengths", *seconds, "DDP"
 
 
 def inference(pool):

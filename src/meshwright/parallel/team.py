@@ -58,7 +58,7 @@ class Team:
         self._members[next(self._numbers)] = member
 
     def round(self, point: str | None = None, offer: Any = None) -> list[Word]:
-        members = dict(self._members)
+        members = dict(self._members.items())  # by its keys, one might be collected meanwhile
         word = Word(
             point, offer, {number: member.news(point) for number, member in members.items()}
         )
