@@ -204,6 +204,18 @@ class Lookup(nn.Module):
         return self.head(found).square().mean()
 
 
+@on_ranks(2)
+def test_a_table_whose_gradient_the_rest_of_backward_still_reads():
+    module = Lookup()
+    both = Both(module, 0)
+
+    def loss(model, rank):
+        features = model.head.weight.expand(1, 20_001, 32).exp()
+        return (features + model.table.weight[None])[0, rank].square().sum()
+
+    both.backward(loss)
+
+
 def looking(*words):
     return lambda model, rank: model(words[rank % len(words)])
 

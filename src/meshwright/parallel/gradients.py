@@ -22,7 +22,7 @@ from meshwright.comm.transfer import Batched
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import ProcessMesh
 from meshwright.parallel.optimizer import add_gradient
-from meshwright.parallel.rows import FEW, average_rows_, filled_rows, sparse_mean
+from meshwright.parallel.rows import FEW, filled_rows, sparse_mean
 from meshwright.parallel.team import Team
 from meshwright.tensor.dist_tensor import layout_of, local_in
 
@@ -62,6 +62,8 @@ class Gradients:
         self._unoffered = self._outstanding = 0.0
         self._flying: list[tuple[list[int], Callable[[], list[Tensor]]]] = []
         self._averaged: dict[int, Tensor] = {}
+        # A table takes its mean when the pass ends. Until then backward may be reading its memory.
+        self._tables: list[tuple[int, Tensor, Tensor]] = []
         self._used: dict[int, set[int]] = {}  # by each rank, in this pass
         self._delivered: list[tuple[int, int]] = []
         self._goes_on: bool | None = None
@@ -215,12 +217,19 @@ class Gradients:
         entry, rows, table = self.entries[index], self._rows.get(index), self._take_dense(index)
         if rows is None:  # it offered none, but may hold the gradient of earlier passes
             rows = table.any(1).nonzero().flatten()
-        mean = average_rows_(table, rows, self._mesh, *labels([entry.name], "gradients"))
-        self._keep(index, local_in(mean, layout_of(entry.parameter, self._mesh)))
+        (label,) = labels([entry.name], "gradients")
+        mean = sparse_mean(
+            rows[:, None], table.index_select(0, rows), table.shape, self._mesh, label
+        )
+        self._tables.append((index, table, mean))
 
     def finish(self) -> set[int]:
         """Hand the means to the parameters. Returns those that every rank in the pass used."""
         self._land()
+        while self._tables:
+            index, table, rows = self._tables.pop()
+            table.index_copy_(0, rows.indices()[0], rows.values())
+            self._keep(index, local_in(table, layout_of(self.entries[index].parameter, self._mesh)))
         averaged, self._averaged = self._averaged, {}
         for index, mean in averaged.items():
             add_gradient(self.entries[index].parameter, mean)
@@ -233,6 +242,7 @@ class Gradients:
         """After an error: different steps are never averaged."""
         self._land()
         self._averaged, self._used, self._goes_on, self.is_open = {}, {}, None, False
+        self._tables = []
 
 
 def _weakly(method: Callable[..., None], index: int) -> Callable[[Tensor], None]:

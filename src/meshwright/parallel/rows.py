@@ -35,9 +35,3 @@ def sparse_mean(
     places, values = (joined_rows(rows, mesh, label)[0] for rows in (places, values))
     terms = torch.sparse_coo_tensor(places.t(), values / mesh.size(), shape, check_invariants=False)
     return terms.coalesce()
-
-
-def average_rows_(table: Tensor, rows: Tensor, mesh: ProcessMesh, label: Label) -> Tensor:
-    """Make a table that is zero outside `rows` the mean over ranks."""
-    mean = sparse_mean(rows.unsqueeze(1), table.index_select(0, rows), table.shape, mesh, label)
-    return table.index_copy_(0, mean.indices()[0], mean.values())
