@@ -210,7 +210,7 @@ def test_a_table_whose_gradient_the_rest_of_backward_still_reads():
     both = Both(module, 0)
 
     def loss(model, rank):
-        features = model.head.weight.expand(1, 20_001, 32).exp()
+        features = (model.head.weight * (1 + rank)).expand(1, 20_001, 32).exp()
         return (features + model.table.weight[None])[0, rank].square().sum()
 
     both.backward(loss)

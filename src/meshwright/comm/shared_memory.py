@@ -74,7 +74,7 @@ class Window:
 
 def _slot_bytes(ranks: int) -> int:
     """Small enough to stay in the cache between the writer and the reader."""
-    return aligned(max((2 << 20) // ranks, 1 << 17))
+    return aligned(max((8 << 20) // ranks, 1 << 17))
 
 
 def mailbox_bytes(ranks: int) -> int:
