@@ -183,7 +183,7 @@ class Recorder(internals.TorchDispatchMode):
         # Equal calls share one rule, so that repeated blocks are worked out once.
         key = operator, freeze((args, kwargs), _sizes)
         if key not in self._rules and is_quick(operator):
-            self._foresee(key, operator, args, kwargs)
+            self._foresee(key, operator, tensors, args, kwargs)
         rule, devices = self._rules.get(key, (None, None))
         if rule is None or devices is None:
             result = self._run_fake(operator, args, kwargs)
@@ -215,12 +215,15 @@ class Recorder(internals.TorchDispatchMode):
         return result
 
     def _foresee(
-        self, key: Hashable, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]
+        self,
+        key: Hashable,
+        operator: Operator,
+        tensors: list[Tensor],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
     ) -> None:
         """Work out a usual call without the fake mode, which takes half of a trace's time."""
-        args, kwargs = map_arguments((args, kwargs), Tensor, self._fake)
-        devices = {tensor.device for tensor in find_arguments((args, kwargs), Tensor)}
-        devices.update(find_arguments(kwargs, torch.device))
+        devices = {*(tensor.device for tensor in tensors), *find_arguments(kwargs, torch.device)}
         call = describe(operator, args, kwargs) if len(devices) == 1 else None
         if call and any(call.outputs) and not _is_complex(call):
             self._rules[key] = rule_for(call), [*devices] * len(call.outputs)

@@ -27,7 +27,8 @@ _ALIKE_ON_ALL_DEVICES |= {"_softmax", "_safe_softmax"}
 
 # Each size of a result is 1, a number among the arguments, or a size of an operand; and sizes are
 # only ever compared for equality. Pointwise operators are like that too.
-_COPY_SIZES = _ALIKE_ON_ALL_DEVICES - {"cat"} | {
+_COPY_SIZES = {
+    *("mm", "bmm", "addmm", "sum", "embedding", "bernoulli", "_softmax", "_safe_softmax"),
     *("_to_copy", "empty_like", "zeros_like", "ones_like", "native_dropout", "bernoulli_"),
     *("mean", "amax", "all", "any", "index", "embedding_dense_backward"),
     *("_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"),
